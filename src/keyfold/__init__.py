@@ -1,0 +1,1 @@
+"""Harden image classifiers against adversarial examples and measure how much they withstand."""

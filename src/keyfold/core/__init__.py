@@ -1,0 +1,1 @@
+"""What every layer stands on: threats, the oracle, the search, errors and files."""

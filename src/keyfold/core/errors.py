@@ -1,0 +1,49 @@
+"""Errors that a user can cause. Each message names the cause and, where there is one, the fix."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class KeyfoldError(Exception):
+    """Base of every error that bad input or a wrong setting can cause."""
+
+
+class SettingError(KeyfoldError, ValueError):
+    """An option has a value that cannot work."""
+
+
+class DataError(KeyfoldError, ValueError):
+    """Images or labels cannot be read, or do not suit the model."""
+
+
+class ModelError(KeyfoldError):
+    """A model cannot be opened, or cannot do what is asked of it."""
+
+
+class BundleError(ModelError):
+    """A saved model is damaged, or was written by a newer release."""
+
+
+class SecretError(KeyfoldError):
+    """A key is missing, damaged or wrong. The message never holds key material."""
+
+
+class OutputError(KeyfoldError):
+    """A result cannot be written without harming other work."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `SettingError` with `message` unless `condition` holds."""
+    if not condition:
+        raise SettingError(message)
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the import of an optional library, so that its absence names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise KeyfoldError(
+            f"this needs {error.name}, from keyfold's '{extra}' extra: pip install '.[{extra}]' in the checkout"
+        ) from None

@@ -1,0 +1,78 @@
+"""The one place that checks image and label tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyfold.core.errors import DataError
+
+REJECTED = -1
+"""The label of an image on which a model declines to decide."""
+
+
+def _as_tensor(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    except (TypeError, ValueError):
+        raise DataError(f"{what} must be a tensor or an array of numbers, not {type(value).__name__}") from None
+
+
+def check_images(value: Any) -> Tensor:
+    """Return `value` as N×C×H×W images, uint8 or float32 in [0, 1], without copying where it is that already."""
+    images = _as_tensor(value, "images")
+    if images.ndim != 4 or 0 in images.shape[1:]:
+        raise DataError(f"images must have the shape N×C×H×W, not {shape_text(images.shape)}")
+    if images.dtype == torch.uint8:
+        return images
+    if not images.is_floating_point():
+        raise DataError(f"images must be floats in [0, 1] or uint8, not {images.dtype}")
+    if len(images):
+        low, high = (float(bound) for bound in images.aminmax())
+        if not np.isfinite([low, high]).all():
+            raise DataError("images hold NaN or infinite values")
+        if low < 0 or high > 1:
+            raise DataError(
+                f"images must lie in [0, 1], but span [{low:.8g}, {high:.8g}]: "
+                "divide by 255 if needed, and move normalisation into the model"
+            )
+    return images.float()
+
+
+def check_labels(value: Any, count: int, classes: int | None = None, what: str = "labels") -> Tensor:
+    """Return `value` as `count` int64 class indices, each below `classes` if that is given."""
+    labels = _as_tensor(value, what)
+    if labels.shape != (count,):
+        raise DataError(f"{what} must be {count} class indices, one an image, but have the shape {tuple(labels.shape)}")
+    if count and labels.is_floating_point():
+        raise DataError(f"{what} must be integers, not {labels.dtype}")
+    labels = labels.long()
+    if count:
+        low, high = (int(bound) for bound in labels.aminmax())
+        if low < 0 or (classes is not None and high >= classes):
+            allowed = "0 or more" if classes is None else f"0 to {classes - 1} for a model of {classes} classes"
+            raise DataError(f"{what} are out of range: they span {low} to {high}, but must be {allowed}")
+    return labels
+
+
+def to_float(images: Tensor) -> Tensor:
+    """Return checked images as float32 in [0, 1]."""
+    return images / 255 if images.dtype == torch.uint8 else images
+
+
+def to_uint8(images: Tensor) -> Tensor:
+    """Return images in [0, 1] as the nearest 8-bit values."""
+    return images if images.dtype == torch.uint8 else (images * 255).round().to(torch.uint8)
+
+
+def per_image(values: Tensor, like: Tensor) -> Tensor:
+    """Shape N values so that they broadcast over the N rows of `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    """Write a shape as 3×32×32."""
+    return "×".join(map(str, shape)) or "a scalar"
