@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from keyfold.data.preprocessing import Preprocessing
+from keyfold.data.storage import batches, hash_images, take
+
+_BATCH = 512  # More rows than this may be too many for the heap.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +31,24 @@ class Split:
         return iter((self.images, self.labels))
 
     def __getitem__(self, rows: slice | Tensor) -> "Split":
+        if isinstance(rows, Tensor) and rows.ndim == 1 and len(rows) > _BATCH:
+            indices = torch.arange(len(self))[rows.cpu()]
+            return Split(take(self.images, indices), self.labels[rows])
         return Split(self.images[rows], self.labels[rows])
 
     @cached_property
     def hashes(self) -> Tensor:
-        """One int64 for each image, computed from its pixels alone."""
-        digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in self.images.cpu().numpy())
-        return torch.from_numpy(np.frombuffer(digests, dtype="<i8").copy())
+        """One int64 for each image, computed from its pixels alone, rounded to 8 bits."""
+        return torch.from_numpy(hash_images(self.images))
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest that changes with any image, label or their order."""
-        return hashlib.sha256(self.hashes.numpy().tobytes() + self.labels.cpu().numpy().tobytes()).hexdigest()
+        digest = hashlib.sha256(self.hashes.numpy().tobytes() + self.labels.cpu().numpy().tobytes())
+        if self.images.is_floating_point():  # The hashes miss changes below one 8-bit step.
+            for batch in batches(self.images):
+                digest.update(batch.detach().float().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

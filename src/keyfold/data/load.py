@@ -1,0 +1,171 @@
+"""The entry points: any source to a `Data`, and unlabelled files to a tensor."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keyfold.core.errors import DataError, require
+from keyfold.core.files import PathLike
+from keyfold.core.images import shape_text
+from keyfold.data.classes import resolve
+from keyfold.data.dataset import Data, Split
+from keyfold.data.decoding import decode_files, fit_arrays, resized, shape_of
+from keyfold.data.preprocessing import MAX_SIDE, Preprocessing
+from keyfold.data.readers.folders import find_images
+from keyfold.data.readers.locate import read_named
+from keyfold.data.readers.objects import read_object
+from keyfold.data.source import TEST, TRAIN, VAL, Encoded, Source
+from keyfold.data.splitting import assign, seen_in_test, stratified_order
+from keyfold.data.storage import hash_images, take
+
+
+def load_data(
+    source: Any,
+    *,
+    size: int | tuple[int, int] | None = None,
+    preprocessing: Preprocessing | None = None,
+    classes: Sequence[str] | None = None,
+    trained_on: Tensor | None = None,
+) -> Data:
+    """Read labelled images, and split them for training, validation and testing.
+
+    `source` is `"sample"`; a folder of class folders, IDX, CIFAR or Parquet files; a CSV, `.npz`, Parquet or CIFAR
+    archive; `hf:OWNER/NAME`, `mnist`, `fashion-mnist` or `cifar10`; or `(images, labels)`, a `Split`, a `Data`, a
+    `Dataset` or a `DataLoader`. Images come back N×C×H×W, as floats where the source has floats and otherwise as uint8.
+
+    `size` is a side or (height, width) in pixels. The other options describe an existing model: its `preprocessing`
+    (inferred otherwise), its `classes` (matched by name), and `trained_on`, the `Split.hashes` of its training and
+    validation images. `test` holds none of those; if the source has no test split, it holds all the other images.
+    """
+    return _load(source, _check_size(size), preprocessing, classes, trained_on, for_audit=False)
+
+
+def load_test(
+    source: Any,
+    *,
+    preprocessing: Preprocessing | None = None,
+    classes: Sequence[str] | None = None,
+    trained_on: Tensor | None = None,
+) -> Data:
+    """Read labelled images to audit a model that was trained elsewhere.
+
+    As `load_data`, but a source with no splits is all `test`, and one with only training and validation splits is
+    tested on the latter. Class folders named by numbers are taken as the model's class indices.
+    """
+    return _load(source, None, preprocessing, classes, trained_on, for_audit=True)
+
+
+def read_images(paths: Sequence[PathLike], preprocessing: Preprocessing) -> tuple[list[Path], Tensor]:
+    """Decode unlabelled files, and the images anywhere below folders in sorted order, to N paths and uint8 N×C×H×W."""
+    files: list[str] = []
+    for path in map(Path, paths):
+        found = find_images(path) if path.is_dir() else [str(path)]
+        if not found:
+            raise DataError(f"{path} holds no images")
+        files += found
+    if not files:
+        raise DataError("no images were given")
+    return list(map(Path, files)), decode_files(Encoded.from_paths(files), preprocessing).images
+
+
+def _check_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    require(
+        len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides),
+        f"size must be one side or (height, width), from 1 to {MAX_SIDE} pixels, not {size!r}",
+    )
+    return sides[0], sides[1]
+
+
+def _load(
+    given: Any,
+    size: tuple[int, int] | None,
+    preprocessing: Preprocessing | None,
+    classes: Sequence[str] | None,
+    trained_on: Tensor | None,
+    *,
+    for_audit: bool,
+) -> Data:
+    if isinstance(given, Data):
+        return _adapt(given, size, preprocessing, classes, trained_on)
+    named = isinstance(given, str | os.PathLike)
+    source = read_named(given) if named else read_object(given)
+    if not len(source.labels):
+        raise DataError(f"{given if named else 'the data'} holds no images")
+    labels, names = resolve(source, classes, for_audit=for_audit)
+    preprocessing = preprocessing and resized(preprocessing, size)
+    if isinstance(source.images, Encoded):
+        decoded = decode_files(source.images, preprocessing, size)
+        images, hashes, preprocessing = decoded.images, decoded.hashes, decoded.preprocessing
+    else:
+        own = shape_of(source.images)
+        preprocessing = preprocessing or resized(own, size)
+        if not named and not size:
+            _check_shape(source.images, preprocessing)
+        images = fit_arrays(source.images, preprocessing)
+        hashes = hash_images(images)
+
+    seen = None if trained_on is None else trained_on.cpu().numpy()
+    splits = assign(source.splits, hashes, labels, seen, for_audit=for_audit)
+    # A caller's own tensors keep their order in an audit, so that its rows line up with theirs.
+    keep_test_order = (source.splits == TEST).any() or (not named and (for_audit or seen is not None))
+
+    def gather(split: int) -> Split:
+        rows = np.flatnonzero(splits == split)
+        if not source.ordered or (split == VAL) or (split == TEST and not keep_test_order):
+            rows = rows[stratified_order(hashes[rows], labels[rows])]
+        whole = not named and np.array_equal(rows, np.arange(len(labels)))
+        chosen = images if whole else take(images, torch.from_numpy(rows))
+        result = Split(chosen, torch.from_numpy(labels[rows]).to(images.device))
+        vars(result)["hashes"] = torch.from_numpy(hashes[rows])
+        return result
+
+    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing)
+
+
+def _check_shape(images: Tensor, preprocessing: Preprocessing) -> None:
+    """Tensors are taken as a model's input, so a wrong shape is a mistake unless the caller asked for a size."""
+    if images.shape[1:] != preprocessing.shape:
+        raise DataError(
+            f"the images have the shape {shape_text(images.shape[1:])}, but the model takes "
+            f"{shape_text(preprocessing.shape)} (C×H×W); load_data(..., size=...) resizes them"
+        )
+
+
+def _adapt(
+    data: Data,
+    size: tuple[int, int] | None,
+    preprocessing: Preprocessing | None,
+    classes: Sequence[str] | None,
+    trained_on: Tensor | None,
+) -> Data:
+    """Suit loaded data to a model. Its splits stay as they are, but for test images that the model has seen."""
+    preprocessing = resized(preprocessing or data.preprocessing, size)
+
+    def adapt(split: Split) -> Split:
+        if len(split) and not size:
+            _check_shape(split.images, preprocessing)
+        images = (
+            fit_arrays(split.images, preprocessing) if len(split) else split.images.reshape(0, *preprocessing.shape)
+        )
+        own = split.labels.cpu().numpy()
+        labels, _ = resolve(Source(images, own, np.zeros_like(own), data.classes), classes, for_audit=False)
+        if images is split.images and np.array_equal(labels, own):
+            return split
+        return Split(images, torch.from_numpy(labels).to(split.labels.device))
+
+    train, val, test = adapt(data.train), adapt(data.val), adapt(data.test)
+    if trained_on is not None:
+        seen = seen_in_test(np.ones(len(test), bool), test.hashes.numpy(), trained_on.cpu().numpy())
+        if seen.any():
+            test = test[torch.from_numpy(np.flatnonzero(~seen))]
+    names = data.classes if classes is None else tuple(classes)
+    return replace(data, train=train, val=val, test=test, classes=names, preprocessing=preprocessing)

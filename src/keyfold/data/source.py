@@ -1,0 +1,103 @@
+"""What a reader returns, and the few things that all readers need."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from keyfold.core.errors import DataError, KeyfoldError
+from keyfold.data.pixels import Item
+from keyfold.data.storage import Ints
+
+TRAIN, VAL, TEST = range(3)
+SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
+    **dict.fromkeys(("test", "testing", "t10k"), TEST),
+}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Image files that are still to be decoded."""
+
+    count: int
+    items: Callable[[], Iterator[Item]]
+    name: Callable[[int], str]
+    """What a message calls the image in a given row."""
+    origin: str | None = None
+    """Where they come from, which names their place in the cache. Without it they are not cached."""
+    stamp: str = ""
+    """Changes whenever the images may have."""
+
+    @classmethod
+    def from_paths(cls, paths: Sequence[str], origin: Path | None = None) -> "Encoded":
+        """Describe separate image files."""
+        if origin is None:
+            return cls(len(paths), lambda: iter(paths), paths.__getitem__)
+        return cls(len(paths), lambda: iter(paths), paths.__getitem__, str(origin.resolve()), stamp_files(paths))
+
+
+@dataclass(frozen=True)
+class Source:
+    """All the images of a data set, with one label and one of TRAIN, VAL and TEST each (all TRAIN if it has no splits)."""
+
+    images: Tensor | Encoded
+    labels: Ints
+    splits: Ints
+    names: tuple[str, ...] | None = None
+    """The class that each label stands for. Without names, labels are indices into the model's classes."""
+    numbered: bool = True
+    """Whether the labels are the data set's own numbers, rather than our numbering of its names."""
+    ordered: bool = True
+    """Whether the order of the rows means something, as that of a folder's files does not."""
+
+
+def split_column(counts: Iterable[tuple[int, int]]) -> Ints:
+    """Expand (split, number of rows) pairs to one split a row."""
+    return np.concatenate([np.full(count, split, np.int64) for split, count in counts])
+
+
+def split_in(name: str) -> int | None:
+    """Return the split that a word of `name` stands for, as in `x_test` or `train-00000-of-00001.parquet`."""
+    return next((SPLITS[word] for word in reversed(re.findall("t10k|[a-z]+", name.lower())) if word in SPLITS), None)
+
+
+def stamp_files(paths: Iterable[str | Path]) -> str:
+    """Return a digest that changes when any of the files is written, replaced or renamed."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(b"\0")
+        with suppress(OSError, ValueError):  # Decoding names the missing files, all at once.
+            status = Path(path).stat()
+            digest.update(f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+    return digest.hexdigest()[:32]
+
+
+def listed(names: Sequence[object], limit: int = 5) -> str:
+    """Write the first few of `names` for a message."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(str, names[:limit])) + more
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into a `DataError` that names the file and its expected `kind`."""
+    try:
+        yield
+    except KeyfoldError:
+        raise
+    except Exception as error:  # Archives, pickles and Parquet each fail in many ways.
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200] or "it is damaged"
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(256).lstrip()
+            if start.startswith(b"<"):
+                reason = "it is a web page, perhaps from a failed download"
+            elif start.startswith(b"version https://git-lfs"):
+                reason = "it is a Git LFS pointer; run `git lfs pull`"
+        raise DataError(f"cannot read {path} as {kind}: {reason}") from None
