@@ -1,0 +1,28 @@
+"""The attacks. Each holds settings only; `keyfold.attack` runs one against a model."""
+
+from keyfold.attacks.apgd import APGD
+from keyfold.attacks.base import Attack
+from keyfold.attacks.carlini_wagner import CarliniWagner
+from keyfold.attacks.deepfool import DeepFool
+from keyfold.attacks.fmn import FMN
+from keyfold.attacks.hop_skip_jump import HopSkipJump
+from keyfold.attacks.one_pixel import OnePixel
+from keyfold.attacks.pgd import FGSM, IFGSM, PGD
+from keyfold.attacks.random_search import SparseRS, Square
+from keyfold.attacks.rays import RayS
+
+__all__ = [
+    "APGD",
+    "FGSM",
+    "FMN",
+    "IFGSM",
+    "PGD",
+    "Attack",
+    "CarliniWagner",
+    "DeepFool",
+    "HopSkipJump",
+    "OnePixel",
+    "RayS",
+    "SparseRS",
+    "Square",
+]

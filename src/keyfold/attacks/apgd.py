@@ -1,0 +1,97 @@
+"""PGD that sets its own step size."""
+
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks.base import Attack, out_of_reach
+from keyfold.core.images import per_image
+from keyfold.core.losses import LOSSES, Goal, LossName, lead
+from keyfold.core.search import Search
+
+_INERTIA = 0.25
+_RISING_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class APGD(Attack):
+    """Auto-PGD (Croce and Hein, 2020). L∞ and L2.
+
+    With `loss="ce"` it climbs cross-entropy. With `"dlr"` or `"margin"` it aims in turn at each of the `candidates`
+    likeliest wrong classes, as AutoAttack's targeted APGD does. With `give_up`, a run stops once it is out of reach.
+
+        kf.attack(model, x, y, kf.Linf(8 / 255), APGD(loss="dlr"))
+    """
+
+    steps: int = 100
+    restarts: int = 1
+    loss: LossName = "ce"
+    candidates: int = 9
+    give_up: bool = True
+
+    norms = ("linf", "l2")
+
+    def run(self, search: Search) -> None:
+        aims: list[Tensor | None] = [search.goal.targets]
+        if self.loss != "ce" and search.goal.targets is None:
+            aims = list(search.goal.rivals(search.oracle.logits(search.origin), self.candidates).T)
+        for restart in range(self.restarts):
+            for aim in aims:
+                rows = search.begin()
+                if not len(search):
+                    return
+                if aim is not None:
+                    rows.aim = search.active(aim)
+                warm = search.start if restart == 0 and aim is aims[0] else None
+                start = search.threat.sample(search.origin, search.generator) if warm is None else warm
+                rows.point = rows.previous = rows.top_point = search.threat.project(search.origin, start)
+                self._climb(search, rows)
+
+    def _climb(self, search: Search, rows: SimpleNamespace) -> None:
+        threat, checkpoints = search.threat, self._checkpoints()
+        give_up = self.give_up and search.stop_early and search.oracle.draws == 1
+        detour = hasattr(rows, "aim") and search.goal.targets is None
+        loss = lead if detour and self.loss == "margin" else LOSSES[self.loss]
+        rows.size, rows.rises = search.full(2 * threat.radius), search.full(0)
+        rows.loss = rows.top_loss = rows.checked_loss = search.full(-math.inf)
+        rows.top_gradient, rows.halved = torch.zeros_like(rows.point), search.full(0).bool()
+        for step in range(self.steps + 1):
+            aim = Goal(search.goal.labels, getattr(rows, "aim", None))
+            probe = search.gradient(rows.point, loss, aim)
+            gradient, higher = probe.gradient, per_image(probe.loss > rows.top_loss, rows.point)
+            rows.rises, rows.loss = rows.rises + (probe.loss > rows.loss), probe.loss
+            rows.top_loss = torch.fmax(rows.top_loss, probe.loss)
+            rows.top_point = torch.where(higher, rows.point, rows.top_point)
+            rows.top_gradient = torch.where(higher, gradient, rows.top_gradient)
+            if step in checkpoints:
+                oscillating = rows.rises <= _RISING_SHARE * checkpoints[step]
+                rows.halved = oscillating | (~rows.halved & (rows.top_loss <= rows.checked_loss))
+                rows.checked_loss, rows.rises = rows.top_loss, search.full(0)
+                rows.size = torch.where(rows.halved, rows.size / 2, rows.size)
+                back = per_image(rows.halved, gradient)
+                rows.point = torch.where(back, rows.top_point, rows.point)
+                gradient = torch.where(back, rows.top_gradient, gradient)
+            moved = rows.point + per_image(rows.size, gradient) * threat.steepest(gradient, rows.point)
+            moved = threat.project(search.origin, moved)
+            if step:
+                moved = threat.project(search.origin, moved.lerp(2 * rows.point - rows.previous, _INERTIA))
+            rows.previous, rows.point = rows.point, moved
+            hopeless = None
+            if give_up:
+                margin = -lead(probe.logits, aim) if detour else probe.margin
+                hopeless = out_of_reach(rows, margin, step, self.steps, 6, 0.6)
+            if not search.retire(hopeless):
+                return
+
+    def _checkpoints(self) -> dict[int, int]:
+        """Map each step at which the step size may halve to the number of steps since the last such."""
+        checkpoints, step, share = {}, 0, 0.22
+        while step < self.steps:
+            gap = max(1, int(share * self.steps))
+            step += gap
+            checkpoints[step] = gap
+            share = max(share - 0.03, 0.06)
+        return checkpoints

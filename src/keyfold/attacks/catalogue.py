@@ -1,0 +1,51 @@
+"""The attacks by name, and which of them can do what."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keyfold import attacks
+from keyfold.attacks.base import Attack
+from keyfold.core.errors import SettingError, require
+from keyfold.core.oracle import Access
+from keyfold.core.threats import Threat
+
+METHODS: dict[str, type[Attack]] = {
+    name.lower(): getattr(attacks, name) for name in attacks.__all__ if name != "Attack"
+}
+
+
+def method_named(name: str, settings: Mapping[str, Any] | None = None) -> Attack:
+    """Return the attack called `name`, in any case and with or without hyphens, with the given fields set."""
+    plain = name.lower().replace("-", "").replace("_", "")
+    kind = METHODS.get({"cw": "carliniwagner", "hsj": "hopskipjump"}.get(plain, plain))
+    if kind is None:
+        raise SettingError(f"there is no attack '{name}'; choose from {', '.join(METHODS)}")
+    known = kind().settings
+    for setting in settings or {}:
+        require(setting in known, f"{kind.__name__} has no setting '{setting}'; it has: {', '.join(known) or 'none'}")
+    return kind(**(settings or {}))
+
+
+def check_fit(method: Attack, threat: Threat, access: Access, *, targeted: bool) -> None:
+    """Raise `SettingError`, naming the methods that would do, if `method` cannot do what is asked."""
+
+    def demand(able: Callable[[Attack], bool], lack: str) -> None:
+        if not able(method):
+            others = {type(other).__name__: other for other in (kind() for kind in METHODS.values())}
+            others["OnePixel"] = others["OnePixel"] if access > Access.LABELS else attacks.OnePixel(labels_only=True)
+            names = [
+                name + ("(labels_only=True)" if getattr(other, "labels_only", False) else "")
+                for name, other in others.items()
+                if threat.norm in other.norms and able(other)
+            ]
+            raise SettingError(
+                f"{type(method).__name__} {lack}; in {threat.norm} these can: {', '.join(names) or 'none'}"
+            )
+
+    demand(lambda other: threat.norm in other.norms, f"works only in {' and '.join(method.norms)}")
+    demand(lambda other: other.minimal or threat.budget is not None, "cannot work without a budget")
+    demand(lambda other: other.targeted or not targeted, "cannot aim at a target class")
+    demand(
+        lambda other: other.access <= access,
+        f"needs {method.access.name.lower()}, and cannot work with this model's {access.name.lower()}",
+    )

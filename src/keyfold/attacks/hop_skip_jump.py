@@ -1,0 +1,120 @@
+"""Walks along the boundary, estimating its normal from labels."""
+
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keyfold.attacks.base import Attack
+from keyfold.core.images import per_image
+from keyfold.core.oracle import Access
+from keyfold.core.search import Search
+from keyfold.core.threats import feasible, l2_size, unit
+
+_START_TRIES = 100
+_BISECTIONS = 9
+_HALVINGS = 6
+_FIRST_PROBES = 30
+
+
+@dataclass(frozen=True)
+class HopSkipJump(Attack):
+    """HopSkipJump (Chen et al., 2020), on labels alone. L2. No image costs more than `queries`.
+
+    It starts from the caller's `start`, another image of the batch or noise, whichever first meets the goal; an image
+    with no such start fails. With `give_up`, an image stops once its distance no longer falls.
+
+        kf.attack(model, x, y, kf.L2(), HopSkipJump(queries=2000))
+    """
+
+    queries: int = 5000
+    give_up: bool = True
+
+    norms = ("l2",)
+    minimal = True
+
+    @property
+    def access(self) -> Access:
+        return Access.LABELS
+
+    def run(self, search: Search) -> None:
+        rows = search.begin()
+        if not self._find_start(search, rows):
+            return
+        rows.normal, rows.record = torch.zeros_like(rows.point), search.full(math.inf)
+        for step in range(1, self.queries):
+            if not self._bisect(search, rows):
+                return
+            if self.give_up and step % 8 == 0:
+                settled, rows.record = search.nearest > 0.99 * rows.record, search.nearest
+                search.retire(settled)
+            probes = int(_FIRST_PROBES * math.sqrt(step))
+            if not search.afford(self.queries, probes + _HALVINGS + _BISECTIONS):
+                return
+            # The boundary turns slowly, so the last estimate still holds much of the truth.
+            rows.normal = unit(unit(self._normal(search, rows.point, probes, step)) + 0.5 * rows.normal)
+            length = l2_size(rows.point - search.origin) / math.sqrt(step)
+            direction, waiting = unit(feasible(rows.normal, rows.point)), search.full(1).bool()
+            for halving in range(_HALVINGS):
+                moved = (rows.point + per_image(length / 2**halving, direction) * direction).clamp(0, 1)
+                fooled = search.query(moved, where=waiting).fooled
+                rows.point, waiting = torch.where(per_image(fooled, moved), moved, rows.point), waiting & ~fooled
+
+    def _find_start(self, search: Search, rows: SimpleNamespace) -> bool:
+        rows.point, rows.found = search.origin, search.full(0).bool()
+        for attempt in range(_START_TRIES):
+            if not search.afford(self.queries) or rows.found.all():
+                break
+            start = search.start
+            if start is not None and attempt < 4:
+                # A transferred example that falls short often succeeds farther along the same line.
+                points = search.origin.lerp(start, 2.0**attempt).clamp(0, 1)
+            elif attempt % 4 != 3 and len(search.images) > 1:
+                points = search.images[search.randint(len(search.images), len(search))]
+            else:
+                points = search.rand(*search.origin.shape)
+            fooled = search.query(points, where=~rows.found).fooled
+            rows.point, rows.found = torch.where(per_image(fooled, points), points, rows.point), rows.found | fooled
+        return search.retire(~rows.found)
+
+    def _bisect(self, search: Search, rows: SimpleNamespace) -> bool:
+        """Move each point towards its origin, up to the boundary. Return whether any image is still active."""
+        rows.low, rows.high = search.full(0), search.full(1)
+        for _ in range(_BISECTIONS):
+            if not search.afford(self.queries):
+                return False
+            middle = (rows.low + rows.high) / 2
+            fooled = search.query(search.origin.lerp(rows.point, per_image(middle, rows.point))).fooled
+            rows.low, rows.high = torch.where(fooled, rows.low, middle), torch.where(fooled, middle, rows.high)
+        rows.point = search.origin.lerp(rows.point, per_image(rows.high, rows.point))
+        return search.retire()
+
+    @staticmethod
+    def _normal(search: Search, points: Tensor, probes: int, step: int) -> Tensor:
+        """Average random directions, each signed by the side of the boundary that it reaches."""
+        count, planes, height, width = points.shape
+        reach = 0.1 * l2_size(points - search.origin)
+        if search.eight_bit:
+            reach = reach.clamp_min(math.sqrt(points[0].numel()) / 255)
+        # Smooth directions find most of a normal with fewer probes; every third step looks for the fine detail.
+        coarse = (
+            (height, width) if step % 3 == 0 else (min(height, 32, -(-height // 2)), min(width, 32, -(-width // 2)))
+        )
+        signed, total, votes = torch.zeros_like(points), torch.zeros_like(points), search.full(0)
+        asked = 0
+        while asked < probes:
+            fan = search.fan(probes - asked)
+            noise = unit(F.interpolate(search.randn(count * fan, planes, *coarse), (height, width), mode="bilinear"))
+            noise = noise.view(count, fan, planes, height, width)
+            tried = (points[:, None] + per_image(reach, noise) * noise).clamp_(0, 1)
+            side = search.query(tried, offer=False).fooled * 2.0 - 1
+            moves = tried - points[:, None]
+            signed += (side[..., None, None, None] * moves).sum(1)
+            total += moves.sum(1)
+            votes += side.sum(1)
+            asked += fan
+        baseline = (votes / probes).where(votes.abs() < probes, 0)
+        return signed - per_image(baseline, total) * total

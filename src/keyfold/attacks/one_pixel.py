@@ -1,0 +1,90 @@
+"""Differential evolution over the places and colours of a few pixels."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks.base import Attack
+from keyfold.attacks.random_search import paint
+from keyfold.core.oracle import Access
+from keyfold.core.search import Search
+
+_SCALE = 0.5
+_LEAST_BATCH = 32
+
+
+@dataclass(frozen=True)
+class OnePixel(Attack):
+    """The one-pixel attack (Su et al., 2019), for as many pixels as the L0 budget allows.
+
+    A `population` evolves for `steps` generations, or until an image has cost `queries`. It reads scores, or with
+    `labels_only` nothing but the decision.
+
+        kf.attack(model, x, y, kf.L0(3), OnePixel())
+    """
+
+    population: int = 400
+    steps: int = 10
+    queries: int | None = None
+    labels_only: bool = False
+
+    norms = ("l0",)
+
+    @property
+    def access(self) -> Access:
+        return Access.LABELS if self.labels_only else Access.SCORES
+
+    def run(self, search: Search) -> None:
+        rows = search.begin()
+        left = self.population * (self.steps + 1)
+        left = left if self.queries is None else min(left, self.queries // search.repeats)
+        pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
+        rows.genes = self._newcomers(search, self.population, pixels)
+        rows.margin = search.origin.new_full((len(search), self.population), math.inf)
+        asked = 0
+        while asked < left:
+            # A generation is bred and judged in parts, so that a broken image leaves at once and memory stays flat.
+            first = asked % self.population
+            fan = search.fan(min(_LEAST_BATCH, self.population - first, left - asked))
+            part = slice(first, first + fan)
+            if asked < self.population:
+                children = rows.genes[:, part]
+            elif self.labels_only:
+                # Labels rank no failure above another, so breeding would only lose variety.
+                children = self._newcomers(search, fan, pixels)
+            else:
+                children = self._bred(search, rows.genes, rows.margin, part)
+            margin = search.query(self._render(search, children)).margin
+            fitter = margin <= rows.margin[:, part]
+            rows.genes[:, part] = torch.where(fitter[..., None, None], children, rows.genes[:, part])
+            rows.margin[:, part] = torch.where(fitter, margin, rows.margin[:, part])
+            asked += fan
+            if not search.retire():
+                return
+
+    @staticmethod
+    def _newcomers(search: Search, count: int, pixels: int) -> Tensor:
+        """Return N×`count`×`pixels` rows of height, width and colour, all in [0, 1]. Colours lean to the extremes."""
+        genes = search.rand(len(search), count, pixels, 2 + search.origin.shape[1])
+        genes[..., 2:] = (genes[..., 2:] * 5 - 2).clamp(0, 1)
+        return genes
+
+    def _bred(self, search: Search, genes: Tensor, margin: Tensor, part: slice) -> Tensor:
+        """Mutate the fittest by the difference of two others, and cross the result with each parent by pixel."""
+        count, fan = len(search), part.stop - part.start
+        image = torch.arange(count, device=genes.device)[:, None]
+        one, other = (genes[image, search.randint(self.population, count, fan)] for _ in range(2))
+        fittest = genes[image, margin.argmin(1, keepdim=True)]
+        mutants = (fittest + _SCALE * (1 + search.rand(count, fan, 1, 1)) * (one - other)).clamp(0, 1)
+        draw = search.rand(count, fan, genes.shape[2], 1)
+        mutated = (draw < 1 / genes.shape[2]) | (draw == draw.amin(2, keepdim=True))
+        return torch.where(mutated, mutants, torch.where(draw > 0.9, genes[:, part], fittest))
+
+    @staticmethod
+    def _render(search: Search, genes: Tensor) -> Tensor:
+        height, width = search.origin.shape[2:]
+        down = (genes[..., 0] * height).long().clamp(max=height - 1)
+        across = (genes[..., 1] * width).long().clamp(max=width - 1)
+        return paint(search.origin[:, None], down * width + across, genes[..., 2:])

@@ -1,0 +1,182 @@
+"""Random search on scores: change a little, keep it if the margin falls. Square and Sparse-RS differ in the change."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks.base import Attack, out_of_reach
+from keyfold.core.images import per_image
+from keyfold.core.oracle import Access
+from keyfold.core.search import Search
+from keyfold.core.threats import TINY, l2_size, unit
+
+_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+
+
+@dataclass(frozen=True)
+class _RandomSearch(Attack):
+    queries: int = 5000
+    give_up: bool = True
+
+    @property
+    def access(self) -> Access:
+        return Access.SCORES
+
+    def run(self, search: Search) -> None:
+        rows, steps = search.begin(), self.queries // search.repeats
+        give_up = self.give_up and search.stop_early and search.repeats == 1
+        if not steps:
+            return
+        rows.state = self._first(search)
+        rows.margin = search.query(self._render(search, rows.state)).margin
+        hopeless = None
+        for step in range(steps - 1):
+            if give_up:
+                hopeless = out_of_reach(rows, rows.margin, step, steps, max(50, steps // 25), 0.1)
+            if not search.retire(hopeless):
+                return
+            halvings = sum(step / steps > share for share in _HALVINGS)
+            state = self._changed(search, rows.state, halvings)
+            margin = search.query(self._render(search, state)).margin
+            # Ties are taken, so that the search drifts across the plateaus of a model that rounds.
+            better = margin <= rows.margin
+            rows.state = torch.where(per_image(better, state), state, rows.state)
+            rows.margin = torch.where(better, margin, rows.margin)
+
+    @abstractmethod
+    def _first(self, search: Search) -> Tensor: ...
+
+    @abstractmethod
+    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor: ...
+
+    @abstractmethod
+    def _render(self, search: Search, state: Tensor) -> Tensor: ...
+
+
+def _signs(search: Search, *shape: int) -> Tensor:
+    return search.randint(2, *shape) * 2.0 - 1
+
+
+def _window(search: Search, side: int) -> tuple[Tensor, Tensor]:
+    """Place a square on each image. Return every row's and column's offset into it: N×1×H×1 and N×1×1×W."""
+    count, _, height, width = search.origin.shape
+    down = torch.arange(height, device=search.origin.device) - search.randint(height - side + 1, count, 1)
+    across = torch.arange(width, device=search.origin.device) - search.randint(width - side + 1, count, 1)
+    return down[:, None, :, None], across[:, None, None, :]
+
+
+def _covers(window: tuple[Tensor, Tensor], side: int) -> Tensor:
+    down, across = ((offset >= 0) & (offset < side) for offset in window)
+    return down & across
+
+
+def _bumps(search: Search, window: tuple[Tensor, Tensor], side: int) -> Tensor:
+    """Fill each square with two peaks of opposite sign, side by side or one above the other, of length 1."""
+    down, across = (((offset + 0.5) / side * math.pi) for offset in window)
+    upright = search.rand(len(search), 1, 1, 1) < 0.5
+    peaks = torch.where(upright, (2 * down).sin() * across.sin(), down.sin() * (2 * across).sin())
+    return unit((peaks * peaks.abs() if side > 2 else peaks + 0.5) * _covers(window, side))
+
+
+@dataclass(frozen=True)
+class Square(_RandomSearch):
+    """The Square attack (Andriushchenko et al., 2020), on scores. L∞ and L2.
+
+    No image costs more than `queries`. With `give_up`, an image stops once its margin is out of reach.
+
+        kf.attack(model, x, y, kf.Linf(8 / 255), Square(queries=2000))
+    """
+
+    norms = ("linf", "l2")
+
+    def _first(self, search: Search) -> Tensor:
+        count, planes, height, width = search.origin.shape
+        radius = search.threat.radius
+        if search.start is not None:
+            change = search.start - search.origin
+            return radius * (change.sign() if search.threat.norm == "linf" else unit(change))
+        if search.threat.norm == "linf":
+            return radius * _signs(search, count, planes, 1, width).expand(-1, -1, height, -1)
+        side = max(1, min(height, width) // 5)
+        down, across = (torch.arange(length, device=search.origin.device) for length in (height, width))
+        tiles = _signs(search, count, planes, height // side + 1, width // side + 1)
+        pattern = _bumps(search, ((down % side).view(1, 1, -1, 1), (across % side).view(1, 1, 1, -1)), side)
+        return radius * unit(pattern * tiles[:, :, down // side][:, :, :, across // side])
+
+    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
+        count, planes, height, width = state.shape
+        least = 1 if search.threat.norm == "linf" else 3
+        side = min(height, width, max(least, round(math.sqrt(0.8 / 2**halvings * height * width))))
+        window, signs = _window(search, side), _signs(search, count, planes, 1, 1)
+        inside = _covers(window, side)
+        if search.threat.norm == "linf":
+            colour = search.threat.radius * signs
+            # A square that changes nothing would waste a query, so it takes the opposite colour.
+            same = ((state == colour) | ~inside).flatten(1).all(1)
+            return torch.where(inside, torch.where(per_image(same, colour), -colour, colour), state)
+        # In L2 the square takes over the mass of a second one, and whatever clipping to [0, 1] had wasted.
+        state = self._render(search, state) - search.origin
+        both = inside | _covers(_window(search, side), side)
+        spare = (search.threat.radius**2 - l2_size(state).square()).clamp_min(0) / planes
+        mass = (state * both).square().sum((2, 3), keepdim=True) + per_image(spare, state)
+        patch = signs * _bumps(search, window, side) + _unit_planes(state * inside)
+        return state * ~both + _unit_planes(patch) * mass.sqrt()
+
+    def _render(self, search: Search, state: Tensor) -> Tensor:
+        if search.threat.norm == "linf":
+            return (search.origin + state).clamp_(0, 1)
+        return search.threat.project(search.origin, search.origin + state)
+
+
+def _unit_planes(values: Tensor) -> Tensor:
+    return values / values.square().sum((2, 3), keepdim=True).sqrt().clamp_min(TINY)
+
+
+def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
+    """Set pixels of …×C×H×W images: `places` (…×P) index the H·W pixels, and `colours` are …×P×C."""
+    planes = origin.shape[-3]
+    canvas = origin.flatten(-2).expand(*places.shape[:-1], -1, -1)
+    index = places.unsqueeze(-2).expand(*places.shape[:-1], planes, -1)
+    return canvas.scatter(-1, index, colours.transpose(-1, -2)).unflatten(-1, origin.shape[-2:])
+
+
+@dataclass(frozen=True)
+class SparseRS(_RandomSearch):
+    """Sparse-RS (Croce et al., 2022), on scores: it moves a set of extreme-coloured pixels. L0.
+
+    No image costs more than `queries`. With `give_up`, an image stops once its margin is out of reach.
+
+        kf.attack(model, x, y, kf.L0(10), SparseRS())
+    """
+
+    give_up: bool = False
+
+    norms = ("l0",)
+
+    def _drawn(self, search: Search, pixels: int) -> Tensor:
+        """Return N×`pixels` rows of a place followed by a colour."""
+        count, planes, height, width = search.origin.shape
+        places = search.randint(height * width, count, pixels)
+        present = search.origin.flatten(2).gather(2, places[:, None].expand(-1, planes, -1)).transpose(1, 2)
+        # An extreme is drawn as often as it is far from the pixel, so no query repaints black with black.
+        colours = search.rand(count, pixels, planes) >= (present if planes == 1 else 0.25 + present / 2)
+        return torch.cat([places[..., None], colours], 2)
+
+    def _first(self, search: Search) -> Tensor:
+        pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
+        if search.start is None:
+            return self._drawn(search, pixels)
+        places = (search.start - search.origin).abs().sum(1).flatten(1).topk(pixels).indices
+        colours = search.start.flatten(2).gather(2, places[:, None].expand(-1, search.origin.shape[1], -1))
+        return torch.cat([places[..., None], colours.transpose(1, 2) > 0.5], 2)
+
+    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
+        moved = max(1, round(0.3 * state.shape[1] / (1 + halvings)))
+        slots = search.rand(*state.shape[:2]).topk(moved).indices
+        return state.scatter(1, slots[..., None].expand(-1, -1, state.shape[2]), self._drawn(search, moved))
+
+    def _render(self, search: Search, state: Tensor) -> Tensor:
+        return paint(search.origin, state[..., 0], state[..., 1:].float())

@@ -1,0 +1,167 @@
+"""Runs an attack in shards, and alone decides what succeeded."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks.base import Attack
+from keyfold.attacks.catalogue import check_fit, method_named
+from keyfold.attacks.fmn import FMN
+from keyfold.attacks.pgd import PGD
+from keyfold.core.errors import DataError, require
+from keyfold.core.images import check_images, check_labels, to_float
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import Access, Oracle, consult
+from keyfold.core.progress import progress
+from keyfold.core.search import Search
+from keyfold.core.seeds import derive_seed, fresh_seed, generator_for, seed_globals
+from keyfold.core.threats import Threat, parse_threat
+from keyfold.core.victim import Model
+
+_SHARD_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
+_WORTH_TUNING = 16
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """One row for each of N images, on the device that the images came from."""
+
+    images: Tensor
+    """N×C×H×W in [0, 1] and within the budget: the example, or where there is none, the best attempt."""
+
+    success: Tensor
+    """Whether the model's real decision meets the goal; for a randomised model, on most of 20 fresh draws."""
+
+    distance: Tensor
+    """The size of the change, in the threat's norm."""
+
+    queries: Tensor
+    """The model passes that the attack spent, without the checks of the clean image and the result."""
+
+
+def attack(
+    model: Model,
+    images: Any,
+    labels: Any,
+    threat: Threat | str,
+    method: Attack | str | None = None,
+    *,
+    target: Any = None,
+    start: Any = None,
+    stop_early: bool = True,
+    eight_bit: bool = False,
+    seed: int | None = None,
+) -> AttackResult:
+    """Look for adversarial examples, and check each against the budget, the pixel range and the model's decision.
+
+    Args:
+        model: Any callable from images to logits. It is attacked as in evaluation, and left as it was.
+        images: N×C×H×W, floats in [0, 1] or uint8.
+        labels: The N true classes.
+        threat: The norm and budget, such as `Linf(8 / 255)`. With no budget, the change is as small as can be found.
+        method: An attack from `keyfold.attacks`, or its name. By default `PGD()`, or `FMN()` with no budget.
+        target: The class to reach, one for all images or N. By default any wrong class will do.
+        start: N×C×H×W points to begin from, for the methods that can use them.
+        stop_early: Stop each image at its first success. Pass False to make examples for training or transfer: every
+            image, even one that the model gets wrong, then takes every step.
+        eight_bit: Make examples that survive saving as PNG. The images must be 8-bit themselves.
+        seed: Makes the run repeatable.
+    """
+    images, threat = check_images(images), parse_threat(threat)
+    if method is None:
+        method = FMN() if threat.budget is None else PGD()
+    method = method_named(method) if isinstance(method, str) else method
+    require(isinstance(method, Attack), f"the method must be an attack such as attacks.PGD(), not {method!r}")
+    if start is not None and (start := check_images(start)).shape != images.shape:
+        raise DataError("start must have the same shape as the images")
+    if not len(images):
+        nothing = images.new_zeros(0, dtype=torch.float32)
+        return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long())
+    seed = fresh_seed() if seed is None else seed
+    passes = len(images) * (getattr(method, "queries", None) or getattr(method, "steps", 1))
+    with consult(model, images, seed, tune=passes >= _WORTH_TUNING) as oracle:
+        labels = check_labels(labels, len(images), oracle.classes)
+        if target is not None:
+            target = torch.as_tensor(target)
+            target = check_labels(
+                target if target.ndim else target.expand(len(images)), len(images), oracle.classes, "targets"
+            )
+        goal = Goal(labels, target)
+        return run_attack(
+            oracle, images, goal, threat, method, seed, start=start, stop_early=stop_early, eight_bit=eight_bit
+        )
+
+
+def shard_size(images: Tensor, device: torch.device) -> int:
+    """Return how many images one search holds at a time, which bounds its memory."""
+    return max(16, _SHARD_VALUES.get(device.type, 1 << 20) // math.prod(images.shape[1:]))
+
+
+def run_attack(
+    oracle: Oracle,
+    images: Tensor,
+    goal: Goal,
+    threat: Threat,
+    method: Attack,
+    seed: int,
+    *,
+    start: Tensor | None = None,
+    stop_early: bool = True,
+    eight_bit: bool = False,
+) -> AttackResult:
+    """Do what `attack` does, with checked inputs and an oracle that is open already."""
+    check_fit(method, threat, oracle.access, targeted=goal.targets is not None)
+    eight_bit |= oracle.victim.eight_bit
+    count, size, home = len(images), shard_size(images, oracle.device), images.device
+    result = AttackResult(
+        torch.empty(images.shape, device=home),
+        torch.empty(count, dtype=torch.bool, device=home),
+        torch.empty(count, device=home),
+        torch.zeros(count, dtype=torch.long, device=home),
+    )
+    with progress(f"{type(method).__name__} {threat}", count) as advance:
+        for first in range(0, count, size):
+            shard, shard_seed = slice(first, first + size), derive_seed(seed, first)
+            origin, aim = to_float(images[shard].to(oracle.device)), goal[shard].to(oracle.device)
+            if eight_bit and ((origin * 255).round() / 255 - origin).abs().max() > 1e-6:
+                raise DataError("8-bit examples need 8-bit images: pass uint8, or floats that are multiples of 1/255")
+            seed_globals(derive_seed(shard_seed, "model"), oracle.device)
+            pending = (
+                oracle.hit_rate(origin, aim) <= 0.5 if stop_early else torch.ones_like(aim.labels, dtype=torch.bool)
+            )
+            found, queries = origin.clone(), torch.zeros_like(aim.labels)
+            if threat.radius and pending.any():
+                search = Search(
+                    oracle.limited(method.access),
+                    origin[pending],
+                    aim[pending],
+                    threat,
+                    generator_for(shard_seed, oracle.device),
+                    minimal=method.minimal,
+                    stop_early=stop_early,
+                    eight_bit=eight_bit,
+                    start=None if start is None else to_float(start[shard].to(oracle.device))[pending],
+                )
+                method.run(search)
+                found[pending], queries[pending] = _legal(search), search.queries
+            distance = threat.size(found - origin)
+            success = threat.allows(distance) & (oracle.hit_rate(found, aim, plain=True) > 0.5)
+            result.images[shard], result.success[shard] = found, success
+            result.distance[shard], result.queries[shard] = distance, queries
+            advance(len(origin))
+    return result
+
+
+def _legal(search: Search) -> Tensor:
+    """Return the search's best candidates inside the budget and the pixel range, whatever the attack offered."""
+    threat, origin = search.threat, search.images
+    best = torch.where(search.best.isfinite(), search.best, origin)
+    if search.minimal and search.oracle.access == Access.LABELS and not search.eight_bit:
+        # Labels do not show how thin a success is, so step clear of a boundary that batching could move.
+        best = origin.lerp(best, 1.0005)
+    if not search.eight_bit:
+        return threat.confine(origin, best)
+    return threat.snap(origin, threat.project(origin, best))

@@ -1,0 +1,247 @@
+"""The only way an attack reaches a model."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyfold.core.errors import KeyfoldError, ModelError
+from keyfold.core.images import shape_text, to_float
+from keyfold.core.losses import Goal, Loss
+from keyfold.core.seeds import fenced_globals
+from keyfold.core.tuning import Forward, Shortcuts, Survey, agrees, has_fast_bfloat16
+from keyfold.core.unmasking import are_probabilities, before_softmax, log_of
+from keyfold.core.victim import Model, Response, Victim, View, as_victim
+
+SAMPLE = 4
+"""How many images the oracle studies a model on."""
+
+GRADIENT_DRAWS = 8
+"""Over how many draws the gradient of a randomised view is averaged."""
+
+VERDICT_DRAWS = 20
+"""On how many fresh draws a randomised model is judged."""
+
+_SAME = 1e-4
+_CLOSE = 0.04
+
+
+class Access(enum.IntEnum):
+    """What an attacker may see. Each level includes those below it."""
+
+    LABELS = 1
+    SCORES = 2
+    GRADIENTS = 3
+
+
+class Gradient(NamedTuple):
+    """A view's N×K logits, a loss on them (N, or N×J), and its gradient (N×C×H×W, or N×J×C×H×W)."""
+
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+class Oracle:
+    """Runs a victim in chunks, enforces the attacker's access and averages over the victim's randomness.
+
+    Get one from `consult`. Made directly, it runs the victim as it stands, which suits a model in training.
+    """
+
+    def __init__(self, victim: Victim, device: torch.device) -> None:
+        self.victim = victim
+        self.device = device
+        self.view = next(iter(victim.views().values()), None)
+        self.access = Access.GRADIENTS if self.view else Access.SCORES
+        self.classes: int | None = None
+        self.probabilities = False
+        self.randomised = victim.randomised
+        self.draws = 1
+        self.chunk = 1 << 30
+        self._exact: AbstractContextManager[object] = nullcontext()
+        self._reduced: Shortcuts | None = None
+        self._survey = Survey()
+        self._sample = torch.empty(0)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the logits that come with a gradient settle the decision."""
+        return self.view is not None and self.view.faithful and self._reduced is None and not self.randomised
+
+    def study(self, sample: Tensor, *, tune: bool) -> None:
+        """Learn from a few images what the victim shows, whether it is random, and how to run it fastest."""
+        self._sample = sample
+        with torch.no_grad():
+            with self._survey:
+                first = self.victim.respond(sample)
+            self.chunk = self._survey.chunk(sample)
+            if first.scores is None:
+                self.access = Access.GRADIENTS if self.view else Access.LABELS
+                return
+        if not first.scores.isfinite().all():
+            raise ModelError("the model returns NaN or infinite scores on clean images")
+        self.classes = first.scores.shape[1]
+        self.probabilities = are_probabilities(first.scores)
+        self.randomised |= not agrees(self._scores, sample, first.scores, _SAME)
+        if tune:
+            self._tune()
+        if self.view:
+            self._adopt(self.view, tune=tune)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        scores = self.victim.respond(images).scores
+        assert scores is not None
+        return scores
+
+    def _matches(self, forward: Forward, mode: Shortcuts, expected: Tensor, tolerance: float) -> bool:
+        def shortened(images: Tensor) -> Tensor:
+            with self._same_draw(), mode:
+                return forward(images)
+
+        return agrees(shortened, self._sample, expected, tolerance)
+
+    def _same_draw(self) -> AbstractContextManager[None]:
+        return fenced_globals(0, self.device) if self.randomised else nullcontext()
+
+    def _tune(self) -> None:
+        with torch.no_grad(), self._same_draw():
+            expected = self._scores(self._sample)
+        # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
+        tolerance = _SAME if self.device.type == "cpu" else 50 * _SAME
+        options = (Shortcuts(norms) for norms in (self._survey.norms, {}))
+        self._exact = next(
+            (mode for mode in options if self._matches(self._scores, mode, expected, tolerance)), self._exact
+        )
+
+    def _adopt(self, view: View, *, tune: bool) -> None:
+        self.view = View(before_softmax(view.logits), view.faithful) if self.probabilities else view
+        self._reduced = None
+        reduce = tune and isinstance(self._exact, Shortcuts) and has_fast_bfloat16(self.device)
+        if not (reduce or self.randomised):
+            return
+        with torch.no_grad(), self._same_draw():
+            expected = self.view.logits(self._sample)
+        steady = not self.randomised or agrees(self.view.logits, self._sample, expected, _SAME)
+        self.draws = 1 if steady else GRADIENT_DRAWS
+        if reduce and isinstance(self._exact, Shortcuts):
+            mode = Shortcuts(self._exact.norms, reduced=True)
+            self._reduced = mode if self._matches(self.view.logits, mode, expected, _CLOSE) else None
+
+    def through(self, view: View, *, reduce: bool = True) -> "Oracle":
+        """Return an oracle that takes gradients from `view`, in float32 unless `reduce`. The decision stays."""
+        other = copy(self)
+        other._adopt(view, tune=reduce)
+        return other
+
+    def limited(self, access: Access) -> "Oracle":
+        """Return an oracle that shows no more than `access`."""
+        other = copy(self)
+        other.access = min(access, self.access)
+        return other
+
+    def _pieces(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
+        """Yield the rows of each pass and how many of them count. Kernels are built for each batch size, so use few."""
+        start = 0
+        while start < count:
+            size = min(self.chunk, count - start)
+            if self.device.type == "cpu":
+                size -= size % 16 if size > 16 else 0
+                yield slice(start, start + size), size
+            else:
+                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length()))
+                rows = torch.arange(start, start + padded, device=self.device).clamp_(max=count - 1)
+                yield slice(start, start + size) if padded == size else rows, size
+            start += size
+
+    @torch.no_grad()
+    def respond(self, images: Tensor, *, plain: bool = False) -> Response:
+        """Return the real decision on N images, and the scores as logits if the attacker may see them.
+
+        `plain` takes no shortcut: the model runs exactly as its owner would run it.
+        """
+        labels, scores = [], []
+        for rows, size in self._pieces(len(images)):
+            piece = images[rows]
+            with nullcontext() if plain else self._exact:
+                response = self.victim.respond(piece)
+            labels.append(response.labels[:size])
+            if response.scores is not None and self.access >= Access.SCORES:
+                scores.append((log_of(response.scores) if self.probabilities else response.scores)[:size])
+        return Response(torch.cat(labels), torch.cat(scores) if scores else None)
+
+    def hit_rate(self, images: Tensor, goal: Goal, draws: int = VERDICT_DRAWS, *, plain: bool = False) -> Tensor:
+        """Return the share of fresh draws on which each image meets the goal: 0 or 1 unless the model is random."""
+        hits = [goal.met(self.respond(images, plain=plain).labels) for _ in range(draws if self.randomised else 1)]
+        return torch.stack(hits).float().mean(0)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Return the view's N×K logits, without a gradient."""
+        view = self._granted_view()
+        with torch.no_grad(), self._exact:
+            return torch.cat([view.logits(images[rows])[:size] for rows, size in self._pieces(len(images))]).float()
+
+    def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
+        """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
+        parts = []
+        for rows, size in self._pieces(len(images)):
+            draws = [self._differentiate(images[rows], goal[rows], loss) for _ in range(self.draws)]
+            mean = draws[0] if self.draws == 1 else [torch.stack(part).mean(0) for part in zip(*draws, strict=True)]
+            parts.append([part[:size] for part in mean])
+        return Gradient(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
+
+    def _granted_view(self) -> View:
+        if self.view is None or self.access < Access.GRADIENTS:
+            raise ModelError("this attacker has no access to gradients")
+        return self.view
+
+    def _differentiate(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
+        view = self._granted_view()
+        images = images.detach().requires_grad_()
+        # In a very small pass the casts cost more than bfloat16 saves.
+        large = len(images) * 32 >= self.chunk
+        with torch.enable_grad():
+            with self._reduced if self._reduced and large else self._exact:
+                logits = view.logits(images)
+            values = loss(logits.float(), goal)
+            totals = values.reshape(len(values), -1).sum(0).unbind()
+            gradients = [
+                torch.autograd.grad(total, images, retain_graph=total is not totals[-1], materialize_grads=True)[0]
+                if total.requires_grad
+                else torch.zeros_like(images)
+                for total in totals
+            ]
+        gradient = gradients[0] if values.ndim == 1 else torch.stack(gradients, 1)
+        return Gradient(logits.detach().float(), values.detach(), gradient.nan_to_num(0, 0, 0).contiguous())
+
+
+@contextmanager
+def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True) -> Iterator[Oracle]:
+    """Yield an oracle for `model`, which is followed to its device and left as it was, as are the global generators.
+
+    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the study.
+    """
+    sample = to_float(images[:SAMPLE])
+    with torch.inference_mode(False), torch.no_grad():
+        with _blaming_the_model(sample), fenced_globals(seed, sample.device):
+            victim = as_victim(model, sample)
+        device = victim.device or images.device
+        with fenced_globals(seed, device), victim.evaluating(), torch.autocast(device.type, enabled=False):
+            oracle = Oracle(victim, device)
+            with _blaming_the_model(sample):
+                oracle.study(sample.to(device, copy=True), tune=tune)
+            yield oracle
+
+
+@contextmanager
+def _blaming_the_model(sample: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except KeyfoldError:
+        raise
+    except (RuntimeError, ValueError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"the model fails on images of {shape_text(sample.shape[1:])}: {cause}") from error

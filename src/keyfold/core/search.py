@@ -1,0 +1,242 @@
+"""The state that every attack shares: the active images, the best candidate so far, and the generator."""
+
+import math
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from keyfold.core.images import per_image
+from keyfold.core.losses import Goal, Loss
+from keyfold.core.oracle import GRADIENT_DRAWS, Oracle
+from keyfold.core.threats import Threat
+
+QUERY_DRAWS = 3
+"""How often a query attack repeats each query to a randomised model. Every repeat counts against its budget."""
+
+
+class Probe(NamedTuple):
+    """What one gradient pass shows of the N active images. The margin is negative where the view is fooled."""
+
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+    margin: Tensor
+    fooled: Tensor
+
+
+class Answer(NamedTuple):
+    """What queries show: which met the goal, and by what margin they missed it (with labels alone, 0 to 1)."""
+
+    fooled: Tensor
+    margin: Tensor
+
+
+class Search:
+    """One attack's run over one shard of images.
+
+    An attack keeps its per-image tensors in the namespace that `begin` returns. `retire` drops finished images from
+    that namespace and from `origin` and `goal`, so each pass holds only images that still need work.
+
+    With `stop_early` an image is finished at its first success within the budget. Without, it takes every step.
+    A `minimal` search keeps the nearest success; another keeps the candidate of least margin.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        images: Tensor,
+        goal: Goal,
+        threat: Threat,
+        generator: torch.Generator,
+        *,
+        minimal: bool = False,
+        stop_early: bool = True,
+        eight_bit: bool = False,
+        start: Tensor | None = None,
+    ) -> None:
+        self.oracle, self.threat, self.generator = oracle, threat, generator
+        self.minimal, self.stop_early, self.eight_bit = minimal, stop_early, eight_bit
+        self.images, self._goal, self._start = images, goal, start
+        self.origin, self.goal = images, goal
+        self.confidence = 0.0
+        self.best = images.clone()
+        self.queries = torch.zeros(len(images), dtype=torch.long, device=images.device)
+        self._cost = images.new_full((len(images),), math.inf)
+        self._finished = torch.zeros_like(self._cost, dtype=torch.bool)
+        self._index = self._everyone = torch.arange(len(images), device=images.device)
+        self._rows = SimpleNamespace()
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def begin(self) -> SimpleNamespace:
+        """Make every unfinished image active again, and return an empty namespace for the attack's tensors."""
+        self._index = (~self._finished).nonzero()[:, 0] if self.stop_early else self._everyone
+        self.origin, self.goal = self.images[self._index], self._goal[self._index]
+        self._rows = SimpleNamespace()
+        return self._rows
+
+    def retire(self, done: Tensor | None = None) -> bool:
+        """Drop the images that are finished or marked in `done`. Return whether any remain."""
+        if done is None and not self.stop_early:
+            return len(self) > 0
+        leaving = self._finished[self._index] if done is None else self._finished[self._index] | done
+        keep = (~leaving).nonzero()[:, 0]
+        if len(keep) < len(self):
+            self._index, self.origin, self.goal = self._index[keep], self.origin[keep], self.goal[keep]
+            vars(self._rows).update({name: value[keep] for name, value in vars(self._rows).items()})
+        return len(keep) > 0
+
+    def active(self, values: Tensor) -> Tensor:
+        """Return the active images' rows of a tensor that covers the whole shard."""
+        return values[self._index]
+
+    @property
+    def start(self) -> Tensor | None:
+        """The caller's starting points for the active images, if any."""
+        return None if self._start is None else self.active(self._start)
+
+    @property
+    def nearest(self) -> Tensor:
+        """In a minimal search, the distance of each active image's nearest success, or infinity."""
+        return self.active(self._cost)
+
+    def rand(self, *shape: int) -> Tensor:
+        """Return uniform numbers in [0, 1)."""
+        return torch.rand(shape, generator=self.generator, device=self.images.device)
+
+    def randn(self, *shape: int) -> Tensor:
+        """Return standard normal numbers."""
+        return torch.randn(shape, generator=self.generator, device=self.images.device)
+
+    def randint(self, high: int, *shape: int) -> Tensor:
+        """Return integers in [0, `high`)."""
+        return torch.randint(high, shape, generator=self.generator, device=self.images.device)
+
+    def full(self, value: float) -> Tensor:
+        """Return `value` once for each active image."""
+        return self.images.new_full((len(self),), value)
+
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> Probe:
+        """Differentiate `loss` at `points`, towards `aim` if that is not the goal, and offer them as candidates."""
+        logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
+        self.queries[self._index] += self.oracle.draws
+        margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
+        fooled = margin < -self._slack(logits)
+        if offer:
+            fooled = self._offer_from_view(points, fooled, margin)
+        return Probe(logits, values, gradient, margin, fooled)
+
+    def _slack(self, logits: Tensor) -> Tensor | float:
+        """A nearest example lies on the boundary. It must clear it by more than batching can move the logits."""
+        return logits.abs().amax(1) * (1e-5 if logits.device.type == "cpu" else 2e-3) if self.minimal else 0.0
+
+    def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor) -> Tensor:
+        """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
+        settled = self.oracle.exact and not self.eight_bit
+        if settled or not (self.stop_early or self.minimal):
+            self._record(self._shown(points), fooled, margin)
+            return fooled
+        points = self._shown(points)
+        assert self.oracle.view is not None
+        if self.eight_bit or not self.oracle.view.faithful:
+            doubtful = torch.ones_like(fooled)
+        elif self.minimal:
+            doubtful = fooled & (self.threat.size(points - self.origin) < self.nearest * 0.998)
+        else:
+            doubtful = fooled
+        confirmed = self._confirm(points, doubtful)
+        self._record(points, confirmed, margin)
+        return torch.where(doubtful, confirmed, fooled)
+
+    def _confirm(self, points: Tensor, doubtful: Tensor) -> Tensor:
+        confirmed = torch.zeros_like(doubtful)
+        rows = doubtful.nonzero()[:, 0]
+        if self.oracle.randomised:
+            # One lucky draw is no break: the image stays in the search until every fresh draw is fooled.
+            for _ in range(2 * GRADIENT_DRAWS):
+                if len(rows):
+                    rows = rows[self._judge(points[rows], self.goal[rows]).fooled]
+            confirmed[rows] = True
+        elif len(rows):
+            confirmed[rows] = self._judge(points[rows], self.goal[rows]).fooled
+        return confirmed
+
+    def _judge(self, points: Tensor, goal: Goal) -> Answer:
+        labels, scores = self.oracle.respond(points)
+        fooled = goal.met(labels)
+        if scores is None:
+            return Answer(fooled, (~fooled).float())
+        margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence
+        return Answer(fooled & (margin <= -self._slack(scores)) if self.minimal else fooled, margin)
+
+    def _shown(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
+        if not self.eight_bit:
+            return points
+        return self.threat.snap(self.origin if origin is None else origin, points, keep_budget=not self.minimal)
+
+    def _record(self, points: Tensor, fooled: Tensor, margin: Tensor) -> None:
+        if self.minimal:
+            cost = torch.where(fooled, self.threat.size(points - self.origin), math.inf)
+            fooled = fooled & self.threat.allows(cost) & (self.threat.budget is not None)
+        else:
+            cost = torch.where(fooled, -math.inf, margin) if self.stop_early else margin
+        earlier = self.active(self._cost)
+        better = cost < earlier if self.minimal else cost <= earlier
+        self._cost[self._index] = torch.where(better, cost, earlier)
+        self.best[self._index] = torch.where(per_image(better, points), points, self.active(self.best))
+        if self.stop_early:
+            self._finished[self._index] |= fooled
+
+    def conclude(self, points: Tensor) -> None:
+        """Make `points` the result for the active images unseen: the caller checks every result in any case."""
+        self.best[self._index] = self._shown(points)
+
+    @property
+    def repeats(self) -> int:
+        """How many queries one question costs."""
+        return QUERY_DRAWS if self.oracle.randomised else 1
+
+    def afford(self, budget: int, questions: int = 1) -> bool:
+        """Retire the images that are finished or cannot pay for `questions` more. Return whether any remain."""
+        return self.retire(self.active(self.queries) + questions * self.repeats > budget)
+
+    def fan(self, most: int) -> int:
+        """Return how many candidates for each image, up to `most`, make one query of an efficient size."""
+        return max(1, min(most, -(-2 * self.oracle.chunk // len(self))))
+
+    def query(self, points: Tensor, *, offer: bool = True, where: Tensor | None = None) -> Answer:
+        """Ask the real model about one point for each active image, or about J each (N×J×C×H×W).
+
+        The answer is N or N×J. Images not marked in `where` are not asked about, and count as not fooled.
+        """
+        if points.ndim == 4:
+            fooled, margin = self.query(points[:, None], offer=offer, where=where)
+            return Answer(fooled[:, 0], margin[:, 0])
+        count, fan = points.shape[:2]
+        everyone = torch.arange(count, device=points.device)
+        asked = everyone if where is None else where.nonzero()[:, 0]
+        if self.eight_bit:
+            points = self._shown(points.flatten(0, 1), self.origin.repeat_interleave(fan, 0)).view(points.shape)
+        fooled, margin = points.new_zeros((count, fan), dtype=torch.bool), points.new_full((count, fan), math.inf)
+        if len(asked):
+            flat, goal = (
+                (points if where is None else points[asked]).flatten(0, 1),
+                self.goal[asked.repeat_interleave(fan)],
+            )
+            answer = self._judge(flat, goal)
+            if self.repeats > 1:
+                answers = [answer, *(self._judge(flat, goal) for _ in range(self.repeats - 1))]
+                hits, margins = (torch.stack(part).float().mean(0) for part in zip(*answers, strict=True))
+                answer = Answer(hits > 0.5, margins)
+            fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)
+            self.queries[self._index[asked]] += fan * self.repeats
+        if offer:
+            pick = everyone, torch.where(fooled, -math.inf, margin).argmin(1)
+            sure = self.minimal or not self.oracle.randomised
+            self._record(
+                points[pick], fooled[pick] if sure else self._confirm(points[pick], fooled[pick]), margin[pick]
+            )
+        return Answer(fooled, margin)

@@ -1,0 +1,58 @@
+"""Seeds that belong to a piece of work, and a fence around the global generators."""
+
+import hashlib
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+
+_fenced: ContextVar[bool] = ContextVar("fenced", default=False)
+
+
+def fresh_seed() -> int:
+    """Return an unpredictable seed."""
+    return secrets.randbits(63)
+
+
+def derive_seed(seed: int, *labels: object) -> int:
+    """Return the seed of the piece of work that `labels` name, whichever worker runs it."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *labels)).encode()).digest()[:8]) >> 1
+
+
+def generator_for(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    """Return a new generator on `device`."""
+    return torch.Generator(device).manual_seed(seed)
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """Seed the generators that models draw from. Call it only inside `fenced_globals`."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def fenced_globals(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for the block, and put them back after it."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    token = _fenced.set(True)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+            seed_globals(seed, device)
+            yield
+    finally:
+        _fenced.reset(token)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def query_generator(device: torch.device) -> torch.Generator:
+    """Return a defence's randomness for one query: unpredictable in use, repeatable in training and under attack."""
+    return generator_for(int(torch.randint(2**62, ())) if _fenced.get() else fresh_seed(), device)

@@ -1,0 +1,148 @@
+"""Run a model faster without copying or changing it, by answering some of its torch calls differently.
+
+Every shortcut is tried on sample images and kept only if the logits stay the same, so any model works.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+Forward = Callable[[Tensor], Tensor]
+
+_PIXEL_PLANES = 4
+_CPU_CHUNK_BYTES = 12 << 20
+_GPU_CHUNK_BYTES = 2 << 30
+_BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
+
+
+@functools.cache
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Tell whether `device` multiplies bfloat16 in hardware. Elsewhere it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+class Interception(TorchFunctionMode):
+    """Hands the torch calls named in `handlers` to them, and lets the rest through."""
+
+    def __init__(self, handlers: dict[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self.handlers = handlers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handlers.get(func, func)(*args, **(kwargs or {}))
+
+
+class Survey(Interception):
+    """Watches one pass, to learn how large the activations are and which batch norms follow a convolution."""
+
+    def __init__(self) -> None:
+        super().__init__({F.conv2d: self._conv2d, F.linear: self._linear, F.batch_norm: self._batch_norm})
+        self.activations: list[int] = []
+        self.norms: dict[Tensor, dict[str, Any]] = {}
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def _conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = F.conv2d(input, weight, *args, **kwargs)
+        self.activations.append(output.nbytes)
+        self._last = (weight, output)
+        return output
+
+    def _linear(self, *args: Any, **kwargs: Any) -> Tensor:
+        output = F.linear(*args, **kwargs)
+        self.activations.append(output.nbytes)
+        return output
+
+    def _batch_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        call = dict(zip(_BATCH_NORM_ARGUMENTS, args, strict=False)) | kwargs
+        source = call.pop("input")
+        if (
+            self._last
+            and source is self._last[1]
+            and isinstance(self._last[0], nn.Parameter)
+            and not call.get("training")
+        ):
+            self.norms[self._last[0]] = call
+        return F.batch_norm(*args, **kwargs)
+
+    def chunk(self, sample: Tensor) -> int:
+        """Return how many images a pass should take: on a CPU what fits the cache, on a GPU a share of its memory."""
+        sizes = self.activations or [32 * sample.nbytes]
+        if sample.device.type == "cpu":
+            return max(2, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
+        return max(2, min(8192, _GPU_CHUNK_BYTES * len(sample) // (sum(sizes) + sample.nbytes)))
+
+
+class Shortcuts(Interception):
+    """Channels-last convolutions, with the batch norms `norms` folded in, and in bfloat16 if `reduced`."""
+
+    def __init__(self, norms: dict[Tensor, dict[str, Any]], *, reduced: bool = False) -> None:
+        handlers = {F.conv2d: self._conv2d, F.batch_norm: self._batch_norm, Tensor.view: self._view}
+        super().__init__(handlers | ({F.linear: self._linear} if reduced else {}))
+        self.norms = norms
+        self.reduced = reduced
+        self._folded = {call["running_mean"] for call in norms.values()}
+        self._weights: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+
+    def _prepared(self, weight: Tensor, bias: Tensor | None, *, doubled: bool = False) -> tuple[Tensor, Tensor | None]:
+        if weight in self._weights:
+            return self._weights[weight]
+        ready, shift = weight.detach(), None if bias is None else bias.detach()
+        if norm := self.norms.get(weight):
+            with torch.no_grad():
+                scale = (norm["running_var"] + norm.get("eps", 1e-5)).rsqrt()
+                scale = scale if norm.get("weight") is None else scale * norm["weight"]
+                shift = ((0 if shift is None else shift) - norm["running_mean"]) * scale
+                shift = shift if norm.get("bias") is None else shift + norm["bias"]
+                ready = ready * scale[:, None, None, None]
+        dtype = torch.bfloat16 if self.reduced else ready.dtype
+        layout = torch.channels_last if ready.ndim == 4 else torch.contiguous_format
+        ready = (ready.repeat(1, 2, 1, 1) if doubled else ready).to(dtype, memory_format=layout, copy=True)
+        prepared = ready, None if shift is None else shift.to(dtype)
+        # A weight that is computed in each pass would never be found again.
+        if isinstance(weight, nn.Parameter):
+            self._weights[weight] = prepared
+        return prepared
+
+    def _conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(weight, nn.Parameter):
+            return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
+        # bfloat16 would round a small perturbation away, so pixels go in as two parts whose sum keeps 16 bits.
+        doubled = self.reduced and input.dtype == torch.float32 and input.shape[1] == weight.shape[1] <= _PIXEL_PLANES
+        if doubled:
+            coarse = input.bfloat16()
+            input = torch.cat([coarse, (input.detach() - coarse.detach()).bfloat16()], 1)
+        weight, bias = self._prepared(weight, bias, doubled=doubled)
+        return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        # Heads are cheap and set the logits' precision; only layers over tokens are worth reducing.
+        if input.ndim > 2:
+            weight, bias = self._prepared(weight, bias)
+        return F.linear(input.to(weight.dtype), weight, bias)
+
+    def _batch_norm(self, input: Tensor, running_mean: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+        return input if running_mean in self._folded else F.batch_norm(input, running_mean, *args, **kwargs)
+
+    @staticmethod
+    def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return tensor.view(*args, **kwargs)
+        except RuntimeError:  # channels-last memory cannot be viewed in the order that the model expects
+            return tensor.contiguous().view(*args, **kwargs)
+
+
+def agrees(forward: Forward, sample: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Tell whether `forward` runs on `sample` and gives `expected`, to within a share of the logits' spread."""
+    try:
+        with torch.no_grad():
+            error = (forward(sample).float() - expected).abs().max()
+    except Exception:  # a shortcut that this model cannot take is left out, whatever the reason
+        return False
+    return bool(error <= tolerance * (expected - expected.mean(1, keepdim=True)).abs().max())
