@@ -20,7 +20,7 @@ class Preprocessing(BaseModel):
 
     An image is resized to `height / crop_fraction` by `width / crop_fraction`, and its centre is cut out. With
     `resize="crop"` it keeps its proportions and covers that size; with `"squash"` it is stretched to it. Where the
-    margin is odd, `crop_rounding` places the cut: `"nearest"` as torchvision and timm do, `"down"` as transformers does.
+    margin is odd, `crop_rounding` places the cut: `"nearest"` as torchvision and timm do, `"down"` as transformers.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")

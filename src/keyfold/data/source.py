@@ -45,7 +45,7 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Source:
-    """All the images of a data set, with one label and one of TRAIN, VAL and TEST each (all TRAIN if it has no splits)."""
+    """All the images of a data set, each with a label and TRAIN, VAL or TEST (all TRAIN if it has no splits)."""
 
     images: Tensor | Encoded
     labels: Ints

@@ -12,9 +12,10 @@ from keyfold.data.classes import check_spelling, number
 from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, listed
 
 # Formats that cannot be decoded are here too, so that such photos are named in an error rather than passed over.
-IMAGE_SUFFIXES = frozenset(
-    "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm pbm pnm heic heif jxl jp2 dng cr2 cr3 nef arw dcm".split()
-)
+IMAGE_SUFFIXES = {
+    *("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm", "pbm", "pnm"),
+    *("heic", "heif", "jxl", "jp2", "dng", "cr2", "cr3", "nef", "arw", "dcm"),
+}
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r"}
 
 
@@ -98,7 +99,7 @@ def read_folders(root: Path) -> Source:
     if len(named) == len(top) or any(_is_folder(entry) for folder in named for entry in entries(folder)):
         if strays := [folder.name for folder in top if folder not in named and _sift(walk(folder), others)]:
             raise DataError(
-                f"{root} holds images outside its train, val and test folders (in {listed(strays)}): move or rename them"
+                f"{root} holds images outside its train, val and test folders: move or rename {listed(strays)}"
             )
         groups = [(SPLITS[split.name.lower()], folder) for split in named for folder in _subfolders(split, others)]
     else:

@@ -35,7 +35,7 @@ def _tensor(value: Any) -> Tensor:
 
 
 def as_images(value: Any) -> Tensor:
-    """Return N×H×W, N×H×W×C or N×C×H×W images as checked N×C×H×W, uint8 or float32, copying only to change the dtype."""
+    """Return N×H×W, N×H×W×C or N×C×H×W images as checked N×C×H×W, uint8 or float32, copied only for a new dtype."""
     images = _tensor(value)
     if images.ndim == 3:
         images = images.unsqueeze(1)

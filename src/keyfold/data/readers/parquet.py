@@ -80,7 +80,7 @@ def _is_labelled(shard: _Shard, kind: type) -> bool:
         return False
     if missing:
         raise DataError(f"{shard.path} has no label in row {listed(missing)}")
-    if any(type(label) is not kind or (kind is int and abs(label) >= 2**63) for label in shard.labels):
+    if any(type(label) is not kind or (isinstance(label, int) and abs(label) >= 2**63) for label in shard.labels):
         raise DataError(f"the labels of {shard.path} must be all integers or all names, one an image")
     return True
 

@@ -1,0 +1,172 @@
+"""CSV files of image paths and labels, as programs and spreadsheets write them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from keyfold.core.errors import DataError
+from keyfold.data.classes import check_spelling, number
+from keyfold.data.readers.folders import entries, has_image_suffix
+from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, listed, reading, split_in
+
+MAX_BYTES = 500_000_000
+
+_HEADERS = {
+    "path": re.compile(r"(image|img|file|photo)s?(file)?(path|name)?s?|paths?"),
+    "label": re.compile(r"(label|class|category|target)(name|id|s)?"),
+    "split": re.compile(r"split|set|subset|partition"),
+}
+_NO_LABEL = {"", "-", "-1", "?", "n/a", "#n/a", "NA", "NaN", "nan", "null", "NULL"}
+_TOP = 50  # The table must start within this many rows.
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    start: int
+    columns: dict[str, int]
+    header: list[str]
+    width: int
+
+
+def _rows(text: str, delimiter: str, most: int | None = None) -> list[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows: list[Row] = []
+    for cells in reader:
+        if any(cells := [cell.strip() for cell in cells]):
+            rows.append((reader.line_num, cells))
+        if len(rows) == most:
+            break
+    return rows
+
+
+def _from_header(rows: list[Row], path: Path) -> _Layout | None:
+    for index, (_, cells) in enumerate(rows):
+        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+        found = {role: [i for i, word in enumerate(words) if name.fullmatch(word)] for role, name in _HEADERS.items()}
+        if not (found["path"] and found["label"]):
+            continue
+        for role, candidates in found.items():
+            found[role] = [i for i in candidates if words[i] == role] or candidates
+            if len(found[role]) > 1:
+                names = listed([repr(cells[i]) for i in candidates])
+                raise DataError(
+                    f"{path} has several columns that may hold the {role} ({names}); name just one {role!r}"
+                )
+        return _Layout(index + 1, {role: found[role][0] for role in found if found[role]}, cells, len(cells))
+    return None
+
+
+def _from_content(rows: list[Row]) -> _Layout | None:
+    """Two columns need no header that we know: one holds file names, so the other holds labels."""
+    for index, (_, cells) in enumerate(rows):
+        filled = [i for i, cell in enumerate(cells) if cell]
+        files = [i for i in filled if "." in cells[i] and has_image_suffix(cells[i])]
+        if files:
+            # Above it there may be titles and one header; any more would be rows that we failed to recognise.
+            above = sum(sum(map(bool, earlier)) > 1 for _, earlier in rows[:index])
+            if len(files) > 1 or len(filled) != 2 or above > 1:
+                return None
+            return _Layout(index, {"path": files[0], "label": sum(filled) - files[0]}, [], filled[-1] + 1)
+    return None
+
+
+def _table(path: Path) -> tuple[_Layout, list[Row]]:
+    with reading(path, "a CSV file"):
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        try:
+            text = path.read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as 'CSV UTF-8'") from None
+        if "\0" in text:
+            raise ValueError("it is not UTF-8 text; save it as 'CSV UTF-8'")
+        tops = {delimiter: _rows(text, delimiter, _TOP) for delimiter in "\t;,|"}
+        for find in (lambda rows: _from_header(rows, path), _from_content):
+            for delimiter, top in tops.items():
+                if layout := find(top):
+                    return layout, _rows(text, delimiter)[layout.start :]
+        raise ValueError("found no columns of paths and labels; give it the header 'path,label'")
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class _Finder:
+    """Finds a file by a path typed on any system: with backslashes, in another case, or with decomposed accents."""
+
+    def __init__(self) -> None:
+        self.listings: dict[Path, dict[str, list[str]]] = {}
+
+    def _spellings(self, folder: Path, name: str) -> list[str]:
+        if folder not in self.listings:
+            self.listings[folder] = {}
+            for entry in entries(folder) if folder.is_dir() else []:
+                self.listings[folder].setdefault(_fold(entry.name), []).append(entry.name)
+        return self.listings[folder].get(_fold(name), [])
+
+    def find(self, base: Path, typed: str) -> Path:
+        path = base / typed.replace("\\", "/")
+        if path.exists():
+            return path
+        found = Path()
+        for part in path.parts:
+            spellings = [part] if (found / part).exists() else self._spellings(found, part)
+            if len(spellings) != 1:
+                return path
+            found /= spellings[0]
+        return found
+
+
+def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
+    """Return the file, label and split of each row."""
+    layout, rows = _table(path)
+    records, problems = [], []
+    for line, cells in rows:
+        if cells == layout.header:  # as where two files were joined
+            continue
+        cell = {role: cells[column] if column < len(cells) else "" for role, column in layout.columns.items()}
+        split = SPLITS.get(cell["split"].lower()) if "split" in cell else default_split
+        if any(cells[layout.width :]):
+            problems.append(f"line {line} has too many cells (put text that holds the separator in quotes)")
+        elif "\n" in cell["label"] or "\r" in cell["label"]:
+            problems.append(f"the label that ends on line {line} spans lines (is a quote left open?)")
+        elif not cell["path"] or cell["label"] in _NO_LABEL:
+            problems.append(f"line {line} has no {'label' if cell['path'] else 'path'}")
+        elif split is None:
+            problems.append(f"line {line} has the split {cell['split']!r}, not train, val or test")
+        else:
+            records.append((cell["path"], re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell["label"].split())), split))
+    if problems:
+        raise DataError(f"in {path}, {listed(problems, 20)}")
+    finder = _Finder()
+    with reading(path, "a list of files"):
+        bases = (path.parent, path.with_suffix(""), path.parent / "images")
+        base = next((b for b in bases for typed, _, _ in records[:_TOP] if finder.find(b, typed).exists()), path.parent)
+        return [(str(finder.find(base, typed)), label, split) for typed, label, split in records]
+
+
+def read_tables(root: Path, files: Sequence[Path]) -> Source:
+    """Read one CSV file, which is `root`, or those in the folder `root` that are named for their splits."""
+    splits = [split_in(path.stem) for path in files] if len(files) > 1 else [TRAIN]
+    if None in splits:
+        raise DataError(f"{root} holds several tables ({listed([path.name for path in files])}); name the one to use")
+    records = [record for path, split in zip(files, splits, strict=True) for record in _records(path, split or TRAIN)]
+    labels, names = number([label for _, label, _ in records])
+    check_spelling(names, root)
+    first: dict[str, int] = {}
+    for (file, _, _), label in zip(records, labels.tolist(), strict=True):
+        if (other := first.setdefault(file, label)) != label:
+            raise DataError(f"{root} gives {file} two labels, {names[other]!r} and {names[label]!r}")
+    images = Encoded.from_paths([file for file, _, _ in records], root)
+    column = np.array([split for _, _, split in records], np.int64)
+    return Source(images, labels, column, names, numbered=False, ordered=False)
