@@ -70,7 +70,7 @@ def _window(search: Search, side: int) -> tuple[Tensor, Tensor]:
 
 def _covers(window: tuple[Tensor, Tensor], side: int) -> Tensor:
     down, across = ((offset >= 0) & (offset < side) for offset in window)
-    return down & across
+    return torch.logical_and(down, across)
 
 
 def _bumps(search: Search, window: tuple[Tensor, Tensor], side: int) -> Tensor:
@@ -132,7 +132,7 @@ class Square(_RandomSearch):
 
 
 def _unit_planes(values: Tensor) -> Tensor:
-    return values / values.square().sum((2, 3), keepdim=True).sqrt().clamp_min(TINY)
+    return unit(values.flatten(0, 1)).view_as(values)
 
 
 def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
     planes = origin.shape[-3]
     canvas = origin.flatten(-2).expand(*places.shape[:-1], -1, -1)
     index = places.unsqueeze(-2).expand(*places.shape[:-1], planes, -1)
-    return canvas.scatter(-1, index, colours.transpose(-1, -2)).unflatten(-1, origin.shape[-2:])
+    return torch.unflatten(canvas.scatter(-1, index, colours.transpose(-1, -2)), -1, origin.shape[-2:])
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Forward = Callable[[Tensor], Tensor]
+Handlers = dict[Any, Callable[..., Any]]
 
 _PIXEL_PLANES = 4
 _CPU_CHUNK_BYTES = 12 << 20
@@ -31,7 +32,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 class Interception(TorchFunctionMode):
     """Hands the torch calls named in `handlers` to them, and lets the rest through."""
 
-    def __init__(self, handlers: dict[Any, Callable[..., Any]]) -> None:
+    def __init__(self, handlers: Handlers) -> None:
         super().__init__()
         self.handlers = handlers
 
@@ -83,7 +84,7 @@ class Shortcuts(Interception):
     """Channels-last convolutions, with the batch norms `norms` folded in, and in bfloat16 if `reduced`."""
 
     def __init__(self, norms: dict[Tensor, dict[str, Any]], *, reduced: bool = False) -> None:
-        handlers = {F.conv2d: self._conv2d, F.batch_norm: self._batch_norm, Tensor.view: self._view}
+        handlers: Handlers = {F.conv2d: self._conv2d, F.batch_norm: self._batch_norm, Tensor.view: self._view}
         super().__init__(handlers | ({F.linear: self._linear} if reduced else {}))
         self.norms = norms
         self.reduced = reduced
