@@ -91,9 +91,9 @@ def _survey(files: Encoded) -> Counter[Shape]:
 
 
 def decode_files(files: Encoded, preprocessing: Preprocessing | None, size: tuple[int, int] | None = None) -> Decoded:
-    """Decode all `files`, or name every bad one. Without `preprocessing`, infer it; `size` then sets its H×W."""
+    """Decode all `files`, or name every bad one. Without `preprocessing`, infer it. `size` replaces its H×W."""
     if preprocessing:
-        return _decode(files, preprocessing, Counter())
+        return _decode(files, resized(preprocessing, size), Counter())
     cache = Cache(files) if files.origin and files.count > _GLANCE else None
     if cache and (inferred := cache.inferred()):
         return _decode(files, resized(inferred, size), Counter())

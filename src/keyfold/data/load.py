@@ -49,6 +49,7 @@ def load_data(
 def load_test(
     source: Any,
     *,
+    size: int | tuple[int, int] | None = None,
     preprocessing: Preprocessing | None = None,
     classes: Sequence[str] | None = None,
     trained_on: Tensor | None = None,
@@ -58,11 +59,17 @@ def load_test(
     As `load_data`, but a source with no splits is all `test`, and one with only training and validation splits is
     tested on the latter. Class folders named by numbers are taken as the model's class indices.
     """
-    return _load(source, None, preprocessing, classes, trained_on, for_audit=True)
+    return _load(source, _check_size(size), preprocessing, classes, trained_on, for_audit=True)
 
 
-def read_images(paths: Sequence[PathLike], preprocessing: Preprocessing) -> tuple[list[Path], Tensor]:
-    """Decode unlabelled files, and the images anywhere below folders in sorted order, to N paths and uint8 N×C×H×W."""
+def read_images(
+    paths: Sequence[PathLike], preprocessing: Preprocessing | None, *, size: int | tuple[int, int] | None = None
+) -> tuple[list[Path], Tensor]:
+    """Decode unlabelled files, and the images anywhere below folders in sorted order, to N paths and uint8 N×C×H×W.
+
+    `preprocessing` and `size` are as in `load_data`.
+    """
+    sides = _check_size(size)
     files: list[str] = []
     for path in map(Path, paths):
         found = find_images(path) if path.is_dir() else [str(path)]
@@ -71,7 +78,7 @@ def read_images(paths: Sequence[PathLike], preprocessing: Preprocessing) -> tupl
         files += found
     if not files:
         raise DataError("no images were given")
-    return list(map(Path, files)), decode_files(Encoded.from_paths(files), preprocessing).images
+    return list(map(Path, files)), decode_files(Encoded.from_paths(files), preprocessing, sides).images
 
 
 def _check_size(size: Any) -> tuple[int, int] | None:
@@ -101,13 +108,12 @@ def _load(
     if not len(source.labels):
         raise DataError(f"{given if named else 'the data'} holds no images")
     labels, names = resolve(source, classes, for_audit=for_audit)
-    preprocessing = preprocessing and resized(preprocessing, size)
     if isinstance(source.images, Encoded):
         decoded = decode_files(source.images, preprocessing, size)
         images, hashes, preprocessing = decoded.images, decoded.hashes, decoded.preprocessing
     else:
         own = shape_of(source.images)
-        preprocessing = preprocessing or resized(own, size)
+        preprocessing = resized(preprocessing or own, size)
         if not named and not size:
             _check_shape(source.images, preprocessing)
         images = fit_arrays(source.images, preprocessing)

@@ -1,0 +1,81 @@
+"""A user's own code, named as `package.module:factory` or `file.py:factory`. Only a caller ever names it."""
+
+import functools
+import importlib
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from keyfold.core.errors import ModelError
+from keyfold.models.network import Found, Shape, blaming
+from keyfold.models.weights import load_weights
+
+NAME = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
+
+_CLASS_COUNTS = ("classes", "num_classes", "n_classes")
+
+
+@functools.cache
+def _run(file: Path, _content: bytes) -> SimpleNamespace:
+    # It never stays in sys.modules, so files of one name cannot collide and Ray sends its classes by value.
+    return SimpleNamespace(**runpy.run_path(str(file), run_name="keyfold_factory"))
+
+
+def _import(where: str) -> Any:
+    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if file and not file.is_file():
+        raise ModelError(f"{where} does not exist")
+    # Last on the path, so that the user's files can import each other and shadow nothing that is installed.
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        with blaming(f"cannot import {where}"):
+            return _run(file, file.read_bytes()) if file else importlib.import_module(where)
+    except SystemExit:
+        raise ModelError(f"{where} exits when imported; put its script under if __name__ == '__main__'") from None
+
+
+def find(spec: str) -> Callable[..., Any]:
+    """Import the function or class that `spec` names."""
+    where, _, name = spec.rpartition(":")
+    found = _import(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise ModelError(f"{where} has no {name!r}")
+        found = getattr(found, part)
+    if isinstance(found, nn.Module) or not callable(found):
+        raise ModelError(f"{spec} must be a function or class that makes a new network, not {type(found).__name__}")
+    return found  # type: ignore[no-any-return]
+
+
+def build(spec: str, shape: Shape | None, classes: int | None, weights: Path | None) -> Found:
+    """Call the factory, passing `shape` (C×H×W) and `classes` to parameters of those names, or `num_classes`.
+
+    `weights` settle the number of classes, so with them it need not be known.
+    """
+    factory = find(spec)
+    with blaming(f"cannot make a network with {spec}"):
+        arguments: dict[str, Any] = {}
+        for name, parameter in inspect.signature(factory).parameters.items():
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            required = parameter.default is parameter.empty and not variadic
+            value = shape if name == "shape" else classes if name in _CLASS_COUNTS else None
+            if value is None and required and name in _CLASS_COUNTS and weights:
+                value = 2
+            if value is not None:
+                arguments[name] = value
+            elif required:
+                raise ModelError(f"{spec} needs a value for {name!r}; give that parameter a default")
+        network = factory(**arguments)
+    if not isinstance(network, nn.Module):
+        raise ModelError(f"{spec} must return a torch.nn.Module, not {type(network).__name__}")
+    if weights:
+        load_weights(network, weights)
+    return Found(network)

@@ -1,0 +1,114 @@
+"""From the way a user names a model to the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from keyfold.core.errors import ModelError, require
+from keyfold.core.files import PathLike
+from keyfold.core.seeds import fenced_globals
+from keyfold.core.victim import Model
+from keyfold.data import Preprocessing
+from keyfold.models import factory
+from keyfold.models.architecture import Architecture, is_architecture
+from keyfold.models.network import blaming, check_statistics
+from keyfold.models.onnx_models import OnnxModel
+from keyfold.models.weights import SUFFIXES
+
+_NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A `model` of N×C×H×W images in [0, 1], with how files become its input and its class names, where known."""
+
+    model: Model
+    name: str
+    preprocessing: Preprocessing | None
+    classes: tuple[str, ...] | None
+
+
+def open_model(
+    spec: str,
+    *,
+    key: PathLike | None = None,
+    weights: PathLike | None = None,
+    arch: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    device: str | None = None,
+) -> Opened:
+    """Open a trained classifier, in evaluation mode and with its normalisation inside.
+
+    `spec` is a bundle's folder, which may need its `key` file and its custom `arch` again; `package.module:factory`,
+    `file.py:factory`, `timm:NAME` or `hf:NAME`, perhaps with other `weights`; or an `.onnx` file. `mean` and `std`
+    hold one value or one a channel, for a network that expects `(images - mean) / std`.
+    """
+    path = Path(spec).expanduser()
+    if is_architecture(spec) and not path.is_dir():
+        _refuse(spec, "is not a bundle", key=key, arch=arch)
+        architecture = _architecture(spec, weights, mean, std)
+        with fenced_globals(0, _CPU):
+            found = architecture.find()
+        with blaming(f"cannot move {spec} to {device}"):
+            model = architecture.wrap(found).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        return Opened(model, f"{spec} ({Path(weights).name})" if weights else spec, found.preprocessing, found.classes)
+    if spec and path.is_dir():
+        _refuse(spec, "is a bundle, which holds its weights and normalisation", weights=weights, mean=mean, std=std)
+        return _open_bundle(path, key, arch, device)
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        _refuse(spec, "is an ONNX file", key=key, weights=weights, arch=arch)
+        graph = OnnxModel(path, check_statistics(mean, std))
+        return Opened(graph, path.name, *graph.describe())
+    if path.suffix.lower() in SUFFIXES:
+        raise ModelError(f"weights alone are no model: name the network as {_NETWORKS}, and add --weights {spec}")
+    problem = "is not a model" if spec and path.exists() else "does not exist"
+    raise ModelError(f"{spec!r} {problem}; give a bundle's folder, an .onnx file, {_NETWORKS}")
+
+
+def open_architecture(
+    spec: str,
+    *,
+    weights: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    pretrained: bool = True,
+) -> tuple[Callable[[tuple[int, int, int], int], nn.Module], Preprocessing | None]:
+    """Return an `arch` for `keyfold.train`, and the preprocessing that it was made for if that is known.
+
+    `spec` is `package.module:factory`, `file.py:factory`, `timm:NAME` or `hf:NAME`. Each network starts from `weights`,
+    or from the published ones if `pretrained`, with a new head where the number of classes differs.
+    """
+    architecture = replace(_architecture(spec, weights, mean, std), pretrained=pretrained)
+    if not spec.startswith(("timm:", "hf:")):
+        factory.find(spec)
+        return architecture, None
+    with fenced_globals(0, _CPU):
+        return architecture, Architecture(spec, pretrained=False).find(classes=2).preprocessing
+
+
+def _architecture(
+    spec: str, weights: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Architecture:
+    require(is_architecture(spec), f"{spec!r} names no network; give {_NETWORKS}")
+    file = None if weights is None else Path(weights).expanduser()
+    if file and not file.is_file():
+        raise ModelError(f"the weights {file} {'are not a file' if file.exists() else 'do not exist'}")
+    return Architecture(spec, file and file.resolve(), check_statistics(mean, std))
+
+
+def _open_bundle(path: Path, key: PathLike | None, arch: str | None, device: str | None) -> Opened:
+    from keyfold.models.bundle import load
+
+    model = load(path, key=key, arch=arch and _architecture(arch, None, None, None), device=device)
+    return Opened(model, path.resolve().name, model.preprocessing, tuple(model.classes))
+
+
+def _refuse(spec: str, reason: str, **options: object) -> None:
+    """An option that is silently ignored would leave the user with another model than they think."""
+    given = [f"--{name}" for name, value in options.items() if value is not None]
+    require(not given, f"{spec} {reason}, so it takes no {' or '.join(given)}")
