@@ -1,1 +1,65 @@
-"""Harden image classifiers against adversarial examples and measure how much they withstand."""
+"""Harden image classifiers against adversarial examples, and measure how much they withstand.
+
+Images are N×C×H×W floats in [0, 1], or uint8. Start with `load_data`, `train`, `attack` and `audit`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keyfold import attacks as attacks
+    from keyfold import defence as defence
+    from keyfold import training as training
+    from keyfold.attacks.run import AttackResult as AttackResult
+    from keyfold.attacks.run import attack as attack
+    from keyfold.core.errors import KeyfoldError as KeyfoldError
+    from keyfold.core.images import REJECTED as REJECTED
+    from keyfold.core.progress import show_progress as show_progress
+    from keyfold.core.threats import L0 as L0
+    from keyfold.core.threats import L2 as L2
+    from keyfold.core.threats import Linf as Linf
+    from keyfold.core.victim import Victim as Victim
+    from keyfold.data import Data as Data
+    from keyfold.data import load_data as load_data
+    from keyfold.defence import Key as Key
+    from keyfold.evaluation.auditor import audit as audit
+    from keyfold.evaluation.report import Comparison as Comparison
+    from keyfold.evaluation.report import Report as Report
+    from keyfold.models.bundle import load as load
+    from keyfold.models.bundle import save as save
+    from keyfold.training import Classifier as Classifier
+    from keyfold.training import Recipe as Recipe
+    from keyfold.training import train as train
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `keyfold --help` does not wait for PyTorch.
+_HOMES = {
+    "attacks.run": ("AttackResult", "attack"),
+    "core.errors": ("KeyfoldError",),
+    "core.images": ("REJECTED",),
+    "core.progress": ("show_progress",),
+    "core.threats": ("L0", "L2", "Linf"),
+    "core.victim": ("Victim",),
+    "data": ("Data", "load_data"),
+    "defence": ("Key",),
+    "evaluation.auditor": ("audit",),
+    "evaluation.report": ("Comparison", "Report"),
+    "models.bundle": ("load", "save"),
+    "training": ("Classifier", "Recipe", "train"),
+}
+_PACKAGES = ("attacks", "defence", "training")
+
+if not TYPE_CHECKING:
+    __all__ = [*_PACKAGES, *(name for names in _HOMES.values() for name in names)]
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"keyfold.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"keyfold.{home}"), name)
+        raise AttributeError(f"module 'keyfold' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

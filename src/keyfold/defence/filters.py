@@ -1,0 +1,168 @@
+"""Block 1: pre-filters, which move an image back towards natural ones. They hold no secret."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from keyfold.core.errors import ModelError, require
+from keyfold.core.spec import Spec
+from keyfold.core.unmasking import straight_through
+from keyfold.nets import Shape
+
+_BEYOND = 1e4
+
+
+def _middle(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a.minimum(b).maximum(a.maximum(b).minimum(c))
+
+
+def _thirds(values: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    length = values.shape[dim] - 2
+    return values.narrow(dim, 0, length), values.narrow(dim, 1, length), values.narrow(dim, 2, length)
+
+
+def _window_sums(images: Tensor) -> Tensor:
+    top, middle, bottom = _thirds(F.pad(images, (1, 1, 1, 1)), -2)
+    left, centre, right = _thirds(top + middle + bottom, -1)
+    return left + centre + right
+
+
+class _Windows(nn.Module):
+    """Statistics of the 3×3 window around each pixel. Windows shrink at the border."""
+
+    counts: Tensor
+    frames: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        _, height, width = shape
+        require(min(height, width) > 1, "a 3×3 filter needs images of at least 2×2 pixels")
+        self.register_buffer("counts", _window_sums(torch.ones(height, width)), persistent=False)
+        # A frame of alternating extremes makes the middle of nine the lower or upper middle of a shrunken window.
+        frame = (1 - 2 * ((torch.arange(height + 2)[:, None] + torch.arange(width + 2)) % 2)) * _BEYOND
+        frame[1:-1, 1:-1] = 0
+        self.register_buffer("frames", torch.stack([frame, -frame])[:, None, None], persistent=False)
+
+    def median(self, images: Tensor) -> Tensor:
+        top, centre, bottom = _thirds(F.pad(images, (1, 1, 1, 1)) + self.frames, -2)
+        less, more = top.minimum(centre), top.maximum(centre)
+        lows, highs = _thirds(less.minimum(bottom), -1), _thirds(more.maximum(bottom), -1)
+        middles = _middle(*_thirds(less.maximum(more.minimum(bottom)), -1))
+        both = _middle(lows[0].maximum(lows[1]).maximum(lows[2]), middles, highs[0].minimum(highs[1]).minimum(highs[2]))
+        return (both[0] + both[1]) / 2
+
+
+class _Median(_Windows):
+    def forward(self, images: Tensor) -> Tensor:
+        return self.median(images)
+
+
+class _LocalMean(_Windows):
+    def forward(self, images: Tensor) -> Tensor:
+        return _window_sums(images) / self.counts
+
+
+class _Outliers(_Windows):
+    def __init__(self, shape: Shape, threshold: float) -> None:
+        super().__init__(shape)
+        # An 8-bit difference can equal the threshold exactly; rounding must not decide such a pixel.
+        self.threshold = threshold + 1e-6
+
+    def forward(self, images: Tensor) -> Tensor:
+        outlying = (images.detach() - self.median(images.detach())).abs() > self.threshold
+        return torch.where(outlying, (_window_sums(images) - images) / (self.counts - 1), images)
+
+
+class _Autoencoder(nn.Module):
+    def __init__(self, planes: int, width: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(planes, width, 5, 2, 2), nn.SiLU())
+        self.decoder = nn.Sequential(nn.Conv2d(width, 4 * planes, 3, 1, 1), nn.PixelShuffle(2))
+
+    def forward(self, images: Tensor) -> Tensor:
+        decoded: Tensor = self.decoder(self.encoder(images * 2 - 1))
+        return decoded[..., : images.shape[2], : images.shape[3]].float().sigmoid()
+
+
+class _Custom(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = [function]  # In a list, so that a module's weights stay the caller's: not trained, not saved.
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            filtered = torch.as_tensor(self.function[0](images.detach().clone())).to(images)
+        if filtered.shape != images.shape:
+            raise ModelError("a custom filter must return images of the shape that it was given, N×C×H×W")
+        return straight_through(filtered, images)
+
+
+class NoFilter(Spec):
+    """Leaves images as they are."""
+
+    kind: Literal["none"] = "none"
+
+    def build(self, shape: Shape) -> nn.Module:
+        return nn.Identity()
+
+
+class Outliers(Spec):
+    """The paper's rule: a value more than `threshold` from its 3×3 median becomes the mean of its neighbours."""
+
+    kind: Literal["outliers"] = "outliers"
+    threshold: float = Field(default=0.2, ge=0, le=1)
+
+    def build(self, shape: Shape) -> nn.Module:
+        return _Outliers(shape, self.threshold)
+
+
+class Median(Spec):
+    """Each value becomes the median of its 3×3 window."""
+
+    kind: Literal["median"] = "median"
+
+    def build(self, shape: Shape) -> nn.Module:
+        return _Median(shape)
+
+
+class LocalMean(Spec):
+    """Each value becomes the mean of its 3×3 window."""
+
+    kind: Literal["mean"] = "mean"
+
+    def build(self, shape: Shape) -> nn.Module:
+        return _LocalMean(shape)
+
+
+class Autoencoder(Spec):
+    """A small network, trained first for `epochs`, to undo Gaussian noise of deviation `noise` in pixel units."""
+
+    kind: Literal["autoencoder"] = "autoencoder"
+    noise: float = Field(default=0.1, ge=0, le=1)
+    width: int = Field(default=16, ge=1, le=256)
+    epochs: int = Field(default=3, ge=1)
+
+    def build(self, shape: Shape) -> nn.Module:
+        return _Autoencoder(shape[0], self.width)
+
+
+class Custom(Spec):
+    """Any `function` from N×C×H×W images to the same, such as BM3D. Gradients pass it straight through.
+
+    A bundle stores no code, so the function is passed again on loading: `load(path, filter=function)`.
+    """
+
+    kind: Literal["custom"] = "custom"
+    function: Callable[[Tensor], Any] | None = Field(default=None, exclude=True)
+
+    def build(self, shape: Shape) -> nn.Module:
+        if self.function is None:
+            raise ModelError("this model has a custom filter, which a bundle cannot hold: pass load(..., filter=...)")
+        return _Custom(self.function)
+
+
+Filter = Annotated[NoFilter | Outliers | Median | LocalMean | Autoencoder | Custom, Field(discriminator="kind")]

@@ -1,0 +1,40 @@
+"""Digests that tell one piece of work from another, so that nothing resumes from, or is cached for, the wrong one."""
+
+import hashlib
+
+import torch
+from torch import nn
+
+from keyfold import __version__
+from keyfold.core.images import to_float
+from keyfold.core.seeds import fenced_globals
+from keyfold.defence import Custom
+from keyfold.nets import build_network
+from keyfold.training.trainer import Plan
+
+
+def digest_of(*parts: object) -> str:
+    """Return a digest of tensors, modules (their layers, weights and masks) and values with a faithful `repr`."""
+    digest = hashlib.sha256(__version__.encode())
+    for part in parts:
+        tensors = [part] if isinstance(part, torch.Tensor) else []
+        if isinstance(part, nn.Module):
+            tensors = [*part.parameters(), *part.buffers()]
+        digest.update(repr(part.shape if isinstance(part, torch.Tensor) else part).encode() + b"\0")
+        for tensor in tensors:
+            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()[:32]
+
+
+def plan_digest(plan: Plan) -> str:
+    """Return a digest of all that decides a plan's outcome. A user's own code counts by what it builds and returns."""
+    data, layout = plan.data, plan.recipe.layout
+    parts: list[object] = [plan.recipe.model_dump_json(), data.train.fingerprint, data.val.fingerprint, data.classes]
+    probe = to_float(data.train.images[:4]).cpu()
+    with fenced_globals(0, torch.device("cpu")), torch.no_grad():
+        if not plan.architecture.built_in:
+            network = build_network(plan.architecture, data.preprocessing.shape, len(data.classes))
+            parts += [network, network(probe).half()]
+        if isinstance(layout.filter, Custom):
+            parts.append(layout.filter.build(data.preprocessing.shape)(probe))
+    return digest_of(*parts, data.preprocessing)

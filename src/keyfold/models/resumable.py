@@ -1,0 +1,78 @@
+"""Training straight into a bundle's folder, in a way that survives being killed."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from keyfold.core.checkpoints import Checkpoints
+from keyfold.core.devices import Device, choose_device
+from keyfold.core.files import PathLike, claim_folder
+from keyfold.core.progress import note
+from keyfold.core.seeds import fresh_seed
+from keyfold.defence import Key
+from keyfold.defence.key import as_key
+from keyfold.models.bundle import CHECKPOINTS, MANIFEST, OURS, check_vacant, key_path, load, save
+from keyfold.models.identity import digest_of, plan_digest
+from keyfold.training import Classifier
+from keyfold.training.trainer import Plan, carry_out
+
+
+def train_bundle(
+    plan: Plan,
+    path: PathLike,
+    *,
+    key: Key | PathLike | None = None,
+    seed: int | None = None,
+    device: Device = None,
+    overwrite: bool = False,
+) -> Classifier:
+    """Train `plan` and save it at `path`. Called again after an interruption, it goes on where it stopped.
+
+    A keyed recipe with no `key` uses `<path>.key`, which is made before training starts if it is not there.
+    """
+    folder, where = Path(path), choose_device(device)
+    secret = None if key is None else as_key(key)
+    interrupted = (folder / CHECKPOINTS).exists()
+    check_vacant(folder, overwrite=overwrite or interrupted)
+    with claim_folder(folder, OURS, private=True):
+        if secret is None and plan.recipe.layout.keyed:
+            secret = _key_beside(folder)
+        work = folder / CHECKPOINTS / digest_of(plan_digest(plan), secret and secret.check, seed, where.type)
+        # Only the very run that was cut off may replace a finished model unasked.
+        check_vacant(folder, overwrite=overwrite or work.exists())
+        if interrupted and not work.exists():
+            note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
+        model = carry_out(plan, secret, _kept_seed(Checkpoints(work), seed), where, work)
+        model.seeded = seed is not None
+        save(model, folder, overwrite=True)
+        shutil.rmtree(folder / CHECKPOINTS)
+    return model
+
+
+def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: Device = None) -> Classifier:
+    """Return the model that `plan`, `key` and `seed` give, from a bundle under `home` if it was trained before."""
+    folder = home / digest_of(plan_digest(plan), key and key.check, seed)
+    if (folder / MANIFEST).exists():
+        function = getattr(plan.recipe.layout.filter, "function", None)
+        return load(folder, key, arch=plan.architecture, filter=function, device=device)
+    return train_bundle(plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device)
+
+
+def _key_beside(folder: Path) -> Key:
+    path = key_path(folder)
+    if path.exists():
+        note(f"Using the key in {path}.")
+    else:
+        Key.generate().save(path)
+        note(f"Wrote a new key to {path}. Keep a copy: the model cannot be opened without it.")
+    return Key.load(path)
+
+
+def _kept_seed(checkpoints: Checkpoints, seed: int | None) -> int:
+    """Return the caller's seed, or else a secret one that is the same when the run goes on."""
+    kept = checkpoints.read("seed")
+    if kept is None:
+        kept = {"seed": torch.tensor(fresh_seed())}
+        checkpoints.write("seed", kept)
+    return int(kept["seed"]) if seed is None else seed

@@ -1,0 +1,127 @@
+"""Networks by name, and users' own. A released name is part of the bundle format: its layers never change."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from keyfold.core.errors import ModelError, SettingError
+from keyfold.core.images import shape_text
+from keyfold.core.victim import logits_of
+from keyfold.nets.classic import POOL, resnet18, stack
+from keyfold.nets.compact import compact
+from keyfold.nets.layers import Shape
+
+__all__ = ["ARCHITECTURES", "Architecture", "Shape", "architecture_for", "build_network"]
+
+Factory = Callable[..., nn.Module]
+"""Makes a network, from no arguments or from the images' shape (C, H, W) and the number of classes."""
+
+
+def _vgg(depth: int) -> tuple[int, ...]:
+    return (64, 64, POOL, 128, 128, POOL, *[256] * depth, POOL, *[512] * depth, POOL, *[512] * depth, POOL)
+
+
+ARCHITECTURES: dict[str, Factory] = {
+    "tiny": partial(compact, width=16, depth=1),
+    "compact": partial(compact, width=32, depth=2),
+    "wide": partial(compact, width=64, depth=2),
+    "carlini-mnist": partial(stack, widths=(32, 32, POOL, 64, 64, POOL), dense=(200, 200), padded=False),
+    "carlini-cifar": partial(stack, widths=(64, 64, POOL, 128, 128, POOL), dense=(256, 256), padded=False),
+    "dat-holdout": partial(stack, widths=(128, 64, POOL, 64, 64, POOL), dense=(128,), padded=False),
+    "dat-target": partial(stack, widths=(64, 64, POOL, 64, POOL), dense=(128,), side=5, padded=False),
+    "dat-cifar": partial(stack, widths=_vgg(4), dense=(4096, 4096), batch_norm=True),
+    "vgg16": partial(stack, widths=_vgg(3), dense=(), batch_norm=True),
+    "resnet18": resnet18,
+    "resnet18-silu": partial(resnet18, activation=nn.SiLU),
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A way to make networks, and the name under which a bundle records it."""
+
+    name: str
+    source: Factory
+
+    @property
+    def built_in(self) -> bool:
+        """Whether the name alone is enough to make it again."""
+        return self.name in ARCHITECTURES
+
+
+def architecture_for(arch: "str | Factory | Architecture") -> Architecture:
+    """Take a built-in name, a module to start from, or a factory."""
+    if isinstance(arch, Architecture):
+        return arch
+    if isinstance(arch, str) and arch in ARCHITECTURES:
+        return Architecture(arch, ARCHITECTURES[arch])
+    if not callable(arch):
+        raise SettingError(f"there is no network '{arch}'; choose from {', '.join(ARCHITECTURES)}, or pass your own")
+    if isinstance(arch, nn.Module):
+        return Architecture(f"custom:{type(arch).__name__}", copy.deepcopy(arch).cpu())
+    if not inspect.isclass(arch) and type(arch).__str__ is not object.__str__:
+        return Architecture(str(arch), arch)
+    return Architecture(f"custom:{getattr(arch, '__name__', type(arch).__name__)}", arch)
+
+
+class _Logits(nn.Module):
+    """A user's network, whatever it wraps its logits in."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.inner(images.clone(memory_format=torch.contiguous_format)), len(images))
+
+
+def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
+    """Return a new network for C×H×W images. Its initial weights come from the global generator."""
+    source = architecture.source
+    if architecture.built_in:
+        return _channels_last(source(shape, classes))
+    if isinstance(source, nn.Module):
+        made = copy.deepcopy(source)
+    else:
+        parameters = inspect.signature(source).parameters.values()
+        needed = sum(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+        if needed not in (0, 2):
+            raise ModelError(f"the factory {architecture.name} must take no arguments, or (shape, classes)")
+        made = source(shape, classes) if needed else source()
+    if not isinstance(made, nn.Module):
+        raise ModelError(f"the factory {architecture.name} must return an nn.Module, not {type(made).__name__}")
+    network = _Logits(made).cpu().eval()
+    probe = torch.zeros(2, *shape)
+    try:
+        with torch.no_grad():
+            outputs = network(probe).shape[1]
+    except (RuntimeError, ValueError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"{architecture.name} fails on images of {shape_text(shape)}: {cause}") from error
+    if outputs != classes:
+        _replace_head(network, outputs, classes, architecture.name)
+    try:
+        faster = _channels_last(copy.deepcopy(network))
+        with torch.no_grad():
+            faster(probe)
+    except RuntimeError:  # it calls .view, which channels-last activations do not allow
+        return network
+    return faster
+
+
+def _channels_last(network: nn.Module) -> nn.Module:
+    converted: nn.Module = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return converted
+
+
+def _replace_head(network: nn.Module, outputs: int, classes: int, name: str) -> None:
+    heads = [(path, layer) for path, layer in network.named_modules() if isinstance(layer, nn.Linear)]
+    if not heads or heads[-1][1].out_features != outputs:
+        raise ModelError(f"{name} returns {outputs} logits for {classes} classes, and has no last nn.Linear to replace")
+    path, head = heads[-1]
+    network.set_submodule(path, nn.Linear(head.in_features, classes))

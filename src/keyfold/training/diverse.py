@@ -1,0 +1,54 @@
+"""The first half of DAT: examples from several attacks on local models."""
+
+import torch
+
+from keyfold.attacks.catalogue import check_fit
+from keyfold.attacks.run import attack
+from keyfold.core.oracle import Access
+from keyfold.core.seeds import derive_seed, generator_for
+from keyfold.core.threats import Threat, parse_threat
+from keyfold.core.victim import Model
+from keyfold.data import Split
+from keyfold.training.loop import Course
+from keyfold.training.objectives import scaled
+from keyfold.training.recipe import Diverse, Examples, Recipe
+from keyfold.workers import spread
+
+_Job = tuple[int, Examples, Threat, Split, int]
+
+
+def threats_of(recipe: Recipe, settings: Diverse) -> list[Threat]:
+    """Return the threat of each of DAT's attacks, or raise `SettingError` if one cannot work in it."""
+    own = scaled(parse_threat(recipe.threats[0]), recipe.strength)
+    threats = [parse_threat(examples.threat or own) for examples in settings.attacks]
+    for examples, threat in zip(settings.attacks, threats, strict=True):
+        check_fit(examples.attack(), threat, Access.GRADIENTS, targeted=False)
+    return threats
+
+
+def diverse_examples(local: list[Model], settings: Diverse, course: Course, seed: int, device: torch.device) -> Split:
+    """Attack random training images on each local model, and return the examples with their true labels."""
+    jobs: list[_Job] = []
+    for number, (examples, threat) in enumerate(
+        zip(settings.attacks, threats_of(course.recipe, settings), strict=True)
+    ):
+        order = torch.randperm(len(course.train), generator=generator_for(derive_seed(seed, number)))
+        for owner, rows in enumerate(order[: examples.count].tensor_split(len(local))):
+            jobs.append((owner, examples, threat, course.train[rows], derive_seed(seed, number, owner)))
+    made = {number: course.checkpoints.read(f"examples {number}") for number in range(len(jobs))}
+    missing = [number for number, tensors in made.items() if tensors is None]
+    for place, tensors in spread(_generate, local, [jobs[number] for number in missing], device):
+        made[missing[place]] = tensors
+        course.checkpoints.write(f"examples {missing[place]}", tensors)
+    images = torch.cat([tensors["images"] for tensors in made.values() if tensors])
+    return Split(images, torch.cat([job[3].labels.cpu() for job in jobs]))
+
+
+def _generate(local: list[Model], job: _Job, device: torch.device) -> dict[str, torch.Tensor]:
+    owner, examples, threat, (images, labels), seed = job
+    model = local[owner]
+    if isinstance(model, torch.nn.Module):
+        model.to(device)
+    return {
+        "images": attack(model, images, labels, threat, examples.attack(), stop_early=False, seed=seed).images.cpu()
+    }

@@ -1,0 +1,154 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from keyfold.core.checkpoints import Checkpoints, Tensors, nested, section
+from keyfold.core.errors import ModelError, require
+from keyfold.core.progress import note, progress
+from keyfold.core.seeds import derive_seed, fenced_globals, generator_for, seed_globals
+from keyfold.core.tuning import has_fast_bfloat16
+from keyfold.core.victim import Victim
+from keyfold.data import Split
+from keyfold.training.batches import Feeder
+from keyfold.training.objectives import Moment, Objective, Online
+from keyfold.training.optimiser import Optimiser
+from keyfold.training.recipe import Recipe
+from keyfold.training.watch import Watch, copy_into, held_out_accuracy
+
+_STEPS_BETWEEN_CHECKS = 100
+_WORK_PER_CHECKPOINT = 10
+
+
+@dataclass(frozen=True)
+class Course:
+    """What the stages of one training run share: a settled recipe, the data, and where to keep checkpoints."""
+
+    recipe: Recipe
+    train: Split
+    val: Split
+    checkpoints: Checkpoints
+
+
+def fit(name: str, part: nn.Module, objective: Objective, course: Course, seed: int, device: torch.device) -> None:
+    """Train `part` of the objective's model in place, going on from the checkpoint `name` if there is one.
+
+    Every epoch has its own seed, so a resumed run repeats an unbroken one.
+    """
+    with torch.inference_mode(False), fenced_globals(seed, device), _only(part, objective.model):
+        _Loop(name, part, objective, course, device).run(seed)
+    objective.model.eval()
+
+
+@contextmanager
+def _only(part: nn.Module, model: nn.Module) -> Iterator[None]:
+    trained = set(part.parameters())
+    frozen = [weight for weight in model.parameters() if weight.requires_grad and weight not in trained]
+    try:
+        for weight in frozen:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(True)
+
+
+class _Loop:
+    def __init__(self, name: str, part: nn.Module, objective: Objective, course: Course, device: torch.device) -> None:
+        recipe = course.recipe
+        assert recipe.epochs and recipe.batch_size and recipe.shift is not None
+        self.name, self.part, self.objective, self.course, self.device = name, part, objective, course, device
+        self.epochs = recipe.epochs
+        self.feeder = Feeder(course.train, recipe.batch_size, recipe.shift, recipe.flip, device)
+        self.total = self.epochs * self.feeder.steps
+        parameters = [weight for weight in part.parameters() if weight.requires_grad]
+        require(parameters, "the network has no parameters that require a gradient, so nothing can be trained")
+        self.optimiser = Optimiser(parameters, recipe)
+        self.weights: Tensors = dict(part.state_dict())
+        floats = {name: tensor for name, tensor in self.weights.items() if tensor.is_floating_point()}
+        self.average = {name: tensor.clone() for name, tensor in floats.items()} if recipe.averaging else {}
+        self.watch = Watch(self.weights, len(course.val)) if objective.threats and len(course.val) else None
+
+    def _live(self) -> Tensors:
+        watched = self.watch.state() if self.watch else {}
+        return nested(weights=self.weights, average=self.average, objective=self.objective.state(), watch=watched)
+
+    def run(self, seed: int) -> None:
+        checkpoints, done = self.course.checkpoints, 0
+        if saved := checkpoints.read(self.name):
+            done = int(saved["epochs"])
+            if done == self.epochs:
+                copy_into(self.weights, section(saved, "weights"))
+                return
+            copy_into(self._live(), saved)
+            self.optimiser.restore(section(saved, "optimiser"))
+            note(f"Going on with {self.name} after epoch {done} of {self.epochs}.")
+        due = 0.0
+        with progress(f"Training {self.name}", self.total) as advance:
+            advance(done * self.feeder.steps)
+            for epoch in range(done, self.epochs):
+                for _ in self._epoch(epoch, derive_seed(seed, epoch)):
+                    advance(1)
+                self._review(epoch + 1)
+                # An epoch that is hardly longer than writing its checkpoint is cheaper to repeat.
+                if epoch + 1 < self.epochs and (start := time.monotonic()) >= due:
+                    state = self._live() | nested(optimiser=self.optimiser.state())
+                    checkpoints.write(self.name, state | {"epochs": torch.tensor(epoch + 1)})
+                    due = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
+        self._finish()
+        checkpoints.write(self.name, nested(weights=self.weights) | {"epochs": torch.tensor(self.epochs)})
+
+    def _epoch(self, epoch: int, seed: int) -> Iterator[None]:
+        seed_globals(derive_seed(seed, "model"), self.device)
+        generator, objective = generator_for(seed, self.device), self.objective
+        attacks = isinstance(objective, Online)
+        objective.model.eval()
+        self.part.train()
+        for step, batch in enumerate(self.feeder.epoch(generator), epoch * self.feeder.steps):
+            moment = Moment((step + 0.5) / self.total, epoch == 0, generator)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=has_fast_bfloat16(self.device)):
+                if attacks:
+                    self.part.eval()
+                examples = objective.examples(batch, moment)
+                if attacks:
+                    self.part.train()
+                with torch.enable_grad():
+                    loss = objective.loss(batch, examples)
+            loss.backward()
+            self.optimiser.step(moment.phase)
+            if self.average:
+                share = max(1 / (self.course.recipe.averaging * self.total + 1), 8 / (step + 8))
+                torch._foreach_lerp_(list(self.average.values()), [self.weights[name] for name in self.average], share)
+            yield
+        if not loss.isfinite():
+            raise ModelError(f"training diverged in epoch {epoch + 1}: the loss is not finite; lower the learning rate")
+
+    def _accuracy(self) -> float:
+        assert isinstance(self.objective.model, Victim)
+        return held_out_accuracy(self.objective.model, self.course.val, self.objective.threats)
+
+    def _review(self, done: int) -> None:
+        if self.watch is None or done == self.epochs or done % -(-_STEPS_BETWEEN_CHECKS // self.feeder.steps):
+            return
+        accuracy = self._accuracy()
+        self.watch.offer(self.weights, accuracy)
+        if self.watch.collapsed(accuracy):
+            note(
+                f"Held-out robust accuracy fell from {float(self.watch.record):.0%} to {accuracy:.0%} in epoch {done}: "
+                "going back to the best weights, with a stronger attack."
+            )
+            copy_into(self.weights, self.watch.best)
+            copy_into(self.average, self.watch.best)
+            self.optimiser.restore({})
+            self.objective.harden()
+
+    def _finish(self) -> None:
+        copy_into({name: self.weights[name] for name in self.average}, self.average)
+        if self.watch and self.watch.worse(self._accuracy()):
+            note("An earlier epoch did clearly better on held-out images, so its weights are kept.")
+            copy_into(self.weights, self.watch.best)

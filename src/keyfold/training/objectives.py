@@ -1,0 +1,150 @@
+"""What the loop minimises: the loss on clean images, on stored examples, on fresh ones, or a denoiser's error."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keyfold.attacks import PGD
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import Oracle
+from keyfold.core.search import Search
+from keyfold.core.threats import Threat
+from keyfold.data import Split
+from keyfold.defence import Ensemble
+from keyfold.training.batches import Batch, Memory
+from keyfold.training.recipe import Adversarial
+
+_SPARSE_STEPS = 3
+_SPARSE_STEP_SIZE = 3.0
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where a step stands: the share of the run done, whether it is the first epoch, and its randomness."""
+
+    phase: float
+    first_epoch: bool
+    generator: torch.Generator
+
+
+class Objective:
+    """Cross-entropy on the batch as it is. Other objectives change the `examples`, the `loss` or both."""
+
+    threats: Sequence[Threat] = ()
+    """What the model should come to withstand, which the loop checks on held-out images."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+        """Return the images to show the model for this batch."""
+        return batch.images
+
+    def loss(self, batch: Batch, examples: Tensor) -> Tensor:
+        """Return the number to minimise."""
+        return F.cross_entropy(self.model(examples), batch.labels)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the live tensors that a checkpoint must hold."""
+        return {}
+
+    def harden(self) -> None:
+        """Make the examples stronger, after the model has learned to dodge them."""
+
+
+class Denoising(Objective):
+    """The squared error with which a filter restores images under noise of up to `deviation`."""
+
+    def __init__(self, model: nn.Module, deviation: float) -> None:
+        super().__init__(model)
+        self.deviation = deviation
+
+    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+        noise = torch.empty_like(batch.images).normal_(generator=moment.generator)
+        level = noise.new_empty(len(noise), 1, 1, 1).uniform_(0, self.deviation, generator=moment.generator)
+        return (batch.images + level * noise).clamp_(0, 1)
+
+    def loss(self, batch: Batch, examples: Tensor) -> Tensor:
+        return F.mse_loss(self.model(examples), batch.images)
+
+
+class Stored(Objective):
+    """Cross-entropy on the batch and on `mix` times as many of the `stored` examples."""
+
+    def __init__(self, model: nn.Module, stored: Split, mix: float, device: torch.device) -> None:
+        super().__init__(model)
+        self.images, self.labels, self.mix = stored.images.to(device), stored.labels.to(device), mix
+
+    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+        count = math.ceil(self.mix * len(batch.labels))
+        self._drawn = torch.randint(len(self.labels), (count,), generator=moment.generator, device=self.labels.device)
+        return torch.cat([batch.images, self.images[self._drawn]])
+
+    def loss(self, batch: Batch, examples: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(examples), torch.cat([batch.labels, self.labels[self._drawn]]))
+
+
+def scaled(threat: Threat, share: float) -> Threat:
+    """Return `threat` with `share` times its budget."""
+    budget = threat.radius * share
+    return type(threat)({"l0": math.ceil(budget), "linf": min(budget, 1.0)}.get(threat.norm, budget))
+
+
+class Online(Objective):
+    """The loss on examples made against the model as it stands. Several threats share each batch equally."""
+
+    def __init__(
+        self, model: Ensemble, settings: Adversarial, threats: Sequence[Threat], count: int, device: torch.device
+    ) -> None:
+        super().__init__(model)
+        self.settings, self.threats = settings, threats
+        self.oracle = Oracle(model, device)
+        self.memories = [Memory(count, model.shape, device) if settings.warm else None for _ in threats]
+        self.steps = torch.tensor(settings.steps)
+
+    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+        share = min(1.0, moment.phase / self.settings.ramp) if self.settings.ramp else 1.0
+        size = -(-len(batch.labels) // len(self.threats))
+        parts = [batch[first : first + size] for first in range(0, len(batch.labels), size)]
+        jobs = zip(parts, self.threats, self.memories, strict=False)
+        return torch.cat([self._attack(part, scaled(threat, share), memory, moment) for part, threat, memory in jobs])
+
+    def _attack(self, batch: Batch, threat: Threat, memory: Memory | None, moment: Moment) -> Tensor:
+        if not threat.radius:
+            return batch.images
+        sparse = threat.norm == "l0"
+        # Perturbations are remembered as a share of the budget, so that they grow with its ramp.
+        unit = 1.0 if sparse else threat.radius
+        start = batch.images + memory.recall(batch) * unit if memory and not moment.first_epoch else None
+        search = Search(
+            self.oracle, batch.images, Goal(batch.labels), threat, moment.generator, stop_early=False, start=start
+        )
+        steps = int(self.steps)
+        size = _SPARSE_STEP_SIZE if sparse else self.settings.step_size * unit
+        PGD(max(steps, _SPARSE_STEPS * sparse), size).run(search)
+        if memory:
+            memory.store(batch, (search.best - batch.images) / unit)
+        return search.best
+
+    def loss(self, batch: Batch, examples: Tensor) -> Tensor:
+        if not self.settings.trades:
+            return super().loss(batch, examples)
+        clean, attacked = self.model(torch.cat([batch.images, examples])).log_softmax(1).chunk(2)
+        drift = F.kl_div(attacked, clean, reduction="batchmean", log_target=True)
+        return F.nll_loss(clean, batch.labels) + self.settings.trades * drift
+
+    def state(self) -> dict[str, Tensor]:
+        remembered = {
+            f"{name}{index}": tensor
+            for index, memory in enumerate(self.memories)
+            if memory
+            for name, tensor in vars(memory).items()
+        }
+        return remembered | {"steps": self.steps}
+
+    def harden(self) -> None:
+        self.steps += 2

@@ -1,0 +1,163 @@
+"""A recipe is data: a layout of blocks, a source of examples, and how to optimise."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from keyfold.attacks import Attack
+from keyfold.attacks.catalogue import method_named
+from keyfold.core.errors import SettingError, require
+from keyfold.core.spec import Spec
+from keyfold.core.threats import Threat, parse_threat
+from keyfold.defence import Layout
+from keyfold.nets import Shape
+
+Threats = Threat | str | Sequence[Threat | str]
+DEFAULT_THREAT = "linf:8/255"
+
+_RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
+_OWN_NETWORK_RATE = 0.1
+_FEWEST_STEPS = 600
+_MOST_EPOCHS = 60
+
+
+def budgeted(threats: Threats) -> tuple[Threat, ...]:
+    """Return one threat or several as a tuple without repeats. Each must have a budget."""
+    listed = threats if isinstance(threats, list | tuple) else [threats]
+    parsed = tuple(dict.fromkeys(map(parse_threat, listed)))
+    require(parsed, "at least one threat is needed, such as linf:8/255")
+    for threat in parsed:
+        require(threat.budget is not None, f"the threat '{threat}' needs a budget, as in linf:8/255, l2:0.5 or l0:3")
+    return parsed
+
+
+class Clean(Spec):
+    """Train on the images as they are."""
+
+    kind: Literal["clean"] = "clean"
+
+
+class Adversarial(Spec):
+    """Train on examples made against the network itself, with `steps` of PGD a batch.
+
+    With `warm`, each image starts from its perturbation of the last epoch. `step_size` is a share of the budget,
+    which grows from 0 over the first share `ramp` of the run. `trades` above 0 is the β of the TRADES objective.
+    """
+
+    kind: Literal["adversarial"] = "adversarial"
+    steps: int = Field(default=1, ge=1, le=1000)
+    warm: bool = True
+    step_size: float = Field(default=0.5, gt=0)
+    ramp: float = Field(default=0.15, ge=0, le=1)
+    trades: float = Field(default=0.0, ge=0)
+
+
+class Examples(Spec):
+    """`count` examples from one attack. With no `threat` it takes the recipe's first; `"l2"` sets no budget."""
+
+    method: str
+    count: int = Field(default=1000, ge=1)
+    threat: str | None = None
+    settings: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.attack()
+        parse_threat(self.threat or DEFAULT_THREAT)
+        return self
+
+    def attack(self) -> Attack:
+        """Return the attack, with its settings."""
+        return method_named(self.method, self.settings)
+
+
+class Diverse(Spec):
+    """Diversity Adversarial Training (Kwon and Lee, 2021): train further on examples made against local models.
+
+    `local` names a built-in network for each local model, or `None` for the recipe's own; they share each count.
+    For `further` times the recipe's epochs, stored examples join each batch, as many as the share `mix` of it.
+    """
+
+    kind: Literal["diverse"] = "diverse"
+    attacks: tuple[Examples, ...] = Field(
+        min_length=1,
+        default=(
+            Examples(method="fgsm"),
+            Examples(method="ifgsm"),
+            Examples(method="deepfool", threat="l2", settings={"overshoot": 2.0}),
+            Examples(method="cw", threat="l2", settings={"steps": 30, "searches": 3, "confidence": 8}),
+        ),
+    )
+    local: tuple[str | None, ...] = Field(default=(None,), min_length=1, max_length=64)
+    further: float = Field(default=0.4, gt=0, le=100)
+    mix: float = Field(default=0.25, gt=0, le=4)
+
+
+class Recipe(Spec):
+    """How to train. A field left at `None` is set from the data, and the bundle records the outcome.
+
+    `strength` scales the budgets in training: below 1 it buys clean accuracy with robust accuracy. `passes` is the
+    number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in pixels, and
+    `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged. After the
+    networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
+    """
+
+    name: str = Field(default="custom", max_length=200)
+    layout: Layout = Layout()
+    examples: Annotated[Clean | Adversarial | Diverse, Field(discriminator="kind")] = Clean()
+    threats: tuple[str, ...] = (DEFAULT_THREAT,)
+    strength: float = Field(default=1.0, gt=0, le=2)
+    arch: str = Field(default="compact", max_length=1000)
+    passes: int = Field(default=4, ge=1)
+    epochs: int | None = Field(default=None, ge=1)
+    joint_epochs: int = Field(default=0, ge=0)
+    batch_size: int | None = Field(default=None, ge=2)
+    optimiser: Literal["muon", "adam", "sgd"] = "muon"
+    learning_rate: float | None = Field(default=None, gt=0)
+    weight_decay: float = Field(default=0.05, ge=0)
+    schedule: Literal["triangle", "constant"] = "triangle"
+    shift: int | None = Field(default=0, ge=0)
+    flip: bool = False
+    averaging: float = Field(default=0.0, ge=0, le=1)
+
+    @field_validator("threats", mode="before")
+    @classmethod
+    def _spell(cls, threats: Threats) -> tuple[str, ...]:
+        return tuple(map(str, budgeted(threats)))
+
+    def settled(self, count: int, shape: Shape, *, built_in: bool = True) -> "Recipe":
+        """Return the recipe with every `None` filled in, for `count` training images of C×H×W."""
+        batch = min(count, self.batch_size or min(128, max(16, count // 256 * 16)))
+        enough = min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
+        # A user's network is often pretrained, and the full rate would wipe out what it knows.
+        rate = _RATES[self.optimiser] * (1 if built_in else _OWN_NETWORK_RATE)
+        return self.but(
+            batch_size=batch,
+            epochs=self.epochs or max(self.passes, enough),
+            learning_rate=self.learning_rate or rate,
+            shift=min(shape[1:]) // 24 if self.shift is None else self.shift,
+        )
+
+
+RECIPES: dict[str, Recipe] = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe(name="plain"),
+        Recipe(name="kda", layout=Layout.kda(3)),
+        Recipe(name="dat", examples=Diverse()),
+        Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
+        Recipe(name="robust", examples=Adversarial(), passes=12, shift=None),
+    )
+}
+
+
+def recipe_for(recipe: Recipe | str, *, channels: int | None = None, **changes: Any) -> Recipe:
+    """Return a recipe, or the one named, with `channels` keyed channels and the `changes` that are not `None`."""
+    if not isinstance(recipe, Recipe):
+        if recipe not in RECIPES:
+            raise SettingError(f"there is no recipe '{recipe}'; choose from {', '.join(RECIPES)}")
+        recipe = RECIPES[recipe]
+    recipe = recipe.but(**{name: value for name, value in changes.items() if value is not None})
+    return recipe if channels is None else recipe.but(layout=recipe.layout.but(channels=Layout.kda(channels).channels))

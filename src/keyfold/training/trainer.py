@@ -1,0 +1,232 @@
+"""Follows a recipe: the filter, DAT's examples, each network alone, the aggregation, and the reject threshold."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from keyfold.core.checkpoints import Checkpoints, Tensors
+from keyfold.core.devices import Device, choose_device
+from keyfold.core.errors import DataError
+from keyfold.core.files import PathLike
+from keyfold.core.images import check_labels
+from keyfold.core.progress import note
+from keyfold.core.seeds import derive_seed, fenced_globals, fresh_seed
+from keyfold.core.threats import parse_threat
+from keyfold.core.victim import Model
+from keyfold.data import Data, Split, load_data
+from keyfold.defence import Autoencoder, Channel, Ensemble, Key, Layout
+from keyfold.defence.key import as_key
+from keyfold.defence.layout import channel_key
+from keyfold.nets import Architecture, Shape, architecture_for
+from keyfold.nets.catalogue import Factory
+from keyfold.training.classifier import Classifier, network_for
+from keyfold.training.diverse import diverse_examples, threats_of
+from keyfold.training.loop import Course, fit
+from keyfold.training.objectives import Denoising, Objective, Online, Stored, scaled
+from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, Threats, recipe_for
+from keyfold.workers import spread
+
+Arch = str | Factory | Architecture | None
+
+_FINE_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything about a training run but its secrets. The recipe is settled."""
+
+    data: Data
+    recipe: Recipe
+    architecture: Architecture
+
+
+def plan_training(data: Any, recipe: Recipe | str = "robust", *, arch: Arch = None, **changes: Any) -> Plan:
+    """Load `data`, apply the changes to `recipe`, and refuse what cannot be trained before any work is done."""
+    recipe = recipe_for(recipe, **changes)
+    architecture = architecture_for(recipe.arch if arch is None else arch)
+    data = data if isinstance(data, Data) else load_data(data)
+    if len(data.train) < 2 or len(data.train.labels.unique()) < 2:
+        raise DataError(
+            f"training needs images of at least two classes, but has {len(data.train)} of one class or none"
+        )
+    check_labels(data.train.labels, len(data.train), len(data.classes))
+    if recipe.layout.reject * len(data.val) < 1 and recipe.layout.reject:
+        raise DataError(
+            f"rejecting {recipe.layout.reject:.2%} needs {math.ceil(1 / recipe.layout.reject)} validation images "
+            f"to calibrate on, but there are {len(data.val)}"
+        )
+    if isinstance(recipe.examples, Diverse):
+        threats_of(recipe, recipe.examples)
+    shape = data.preprocessing.shape
+    recipe.layout.check_size(shape)
+    recipe = recipe.but(arch=architecture.name).settled(len(data.train), shape, built_in=architecture.built_in)
+    return Plan(data, recipe, architecture)
+
+
+def train(
+    data: Any,
+    recipe: Recipe | str = "robust",
+    *,
+    threat: Threats | None = None,
+    arch: Arch = None,
+    key: Key | PathLike | None = None,
+    seed: int | None = None,
+    device: Device = None,
+    **changes: Any,
+) -> Classifier:
+    """Train a classifier, and return it in evaluation mode on `device`.
+
+    Args:
+        data: A `Data`, or anything that `load_data` reads.
+        recipe: `"robust"`, `"kda"`, `"dat"`, `"pgd"`, `"plain"`, or a `Recipe`.
+        threat: One threat or several to train against, and for audits to default to. By default `Linf(8 / 255)`.
+        arch: A built-in network's name; a module to start from, which is copied and gets a new head if its class
+            count differs; or a factory that takes nothing, or the shape (C, H, W) and the number of classes.
+        key: The secret of a keyed recipe, or its path. With none, one is made, and `save` writes it.
+        seed: Makes the run repeatable. By default it is secret and fresh.
+        device: By default the GPU if there is one.
+        changes: `channels=N` for N keyed channels, or any field of `Recipe`, such as `epochs` or `strength`.
+    """
+    plan = plan_training(data, recipe, arch=arch, **({"threats": threat} | changes))
+    generated = Key.generate() if key is None and plan.recipe.layout.keyed else None
+    chosen = fresh_seed() if seed is None else seed
+    model = carry_out(plan, generated if key is None else as_key(key), chosen, choose_device(device))
+    model.generated_key, model.seeded = generated, seed is not None
+    return model
+
+
+def carry_out(
+    plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Path | None = None
+) -> Classifier:
+    """Train as `plan` says. `checkpoints` is a folder that belongs to this plan, key and seed alone."""
+    data, recipe, layout = plan.data, plan.recipe, plan.recipe.layout
+    if key and not layout.keyed:
+        note(f"The recipe '{recipe.name}' has no keyed block, so the key is not used.")
+    key = key if layout.keyed else None
+    # Whoever guesses the seed of a keyed model still cannot repeat its training.
+    seed = derive_seed(seed, key.derive("training").check if key else None)
+    model = Classifier(recipe, plan.architecture, data.classes, data.preprocessing, key, seed=seed).to(device)
+    model.trained_on = torch.cat([data.train.hashes, data.val.hashes]).unique()
+    course = Course(recipe, data.train, data.val, Checkpoints(checkpoints))
+    if isinstance(layout.filter, Autoencoder):
+        brief = replace(course, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
+        fit(
+            "the filter",
+            model.filter,
+            Denoising(model.filter, layout.filter.noise),
+            brief,
+            derive_seed(seed, "filter"),
+            device,
+        )
+    shared = _Shared(course, plan.architecture, model.shape, model.class_count, _on_cpu(model.filter))
+    if isinstance(recipe.examples, Diverse):
+        local = _local_models(shared, recipe.examples, derive_seed(seed, "local"), device)
+        stored = diverse_examples(local, recipe.examples, course, derive_seed(seed, "examples"), device)
+        shared = replace(shared, stored=stored)
+    jobs = [
+        _Job(f"network {number + 1} of {len(layout.members)}", j, i, channel_key(key, j), derive_seed(seed, j, i))
+        for number, (j, i) in enumerate(layout.members)
+    ]
+    for number, weights in spread(_train_member, shared, jobs, device):
+        model.members[number].load_state_dict(weights)
+    _train_together(model, shared, seed, device)
+    if layout.reject:
+        _calibrate(model, data.val, seed, device)
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class _Shared:
+    course: Course
+    architecture: Architecture
+    shape: Shape
+    classes: int
+    filter: Tensors
+    stored: Split | None = None
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One network to train. Of the secret it holds only its own channel's part."""
+
+    name: str
+    channel: int
+    classifier: int
+    channel_key: Key | None
+    seed: int
+
+
+def _on_cpu(module: nn.Module) -> Tensors:
+    return {name: tensor.cpu() for name, tensor in module.state_dict().items()}
+
+
+def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
+    """Return the job's network behind the filter and its lens, as the paper's equation 7 trains it."""
+    layout = shared.course.recipe.layout
+    with fenced_globals(derive_seed(job.seed, "weights"), torch.device("cpu")):
+        network = network_for(layout, job.channel, shared.architecture, shared.shape, shared.classes)
+        front = Layout(filter=layout.filter, noise=layout.noise, aggregation="logits")
+        model = Ensemble(front, shared.shape, shared.classes, [network])
+    model.filter.load_state_dict(shared.filter)
+    model.members[0].lens = layout.channels[job.channel].lens(shared.shape, job.channel_key, job.classifier)
+    return model.to(device)
+
+
+def _objective(model: Ensemble, shared: _Shared, device: torch.device) -> Objective:
+    recipe = shared.course.recipe
+    if isinstance(recipe.examples, Adversarial):
+        threats = [scaled(parse_threat(threat), recipe.strength) for threat in recipe.threats]
+        return Online(model, recipe.examples, threats, len(shared.course.train), device)
+    if isinstance(recipe.examples, Diverse) and shared.stored:
+        return Stored(model, shared.stored, recipe.examples.mix, device)
+    return Objective(model)
+
+
+def _train_member(shared: _Shared, job: _Job, device: torch.device) -> Tensors:
+    model, course, name = _alone(shared, job, device), shared.course, job.name
+    member, recipe = model.members[0], course.recipe
+    if isinstance(recipe.examples, Diverse):
+        fit(name, member, Objective(model), course, derive_seed(job.seed, "clean"), device)
+        further = recipe.but(epochs=math.ceil(recipe.examples.further * (recipe.epochs or 1)))
+        course, name = replace(course, recipe=further), f"{name}, further"
+    fit(name, member, _objective(model, shared, device), course, job.seed, device)
+    return _on_cpu(member)
+
+
+def _local_models(shared: _Shared, settings: Diverse, seed: int, device: torch.device) -> list[Model]:
+    layout = Layout(channels=tuple(Channel(arch=name) for name in settings.local))
+    course = replace(shared.course, recipe=shared.course.recipe.but(layout=layout, examples=Clean()))
+    shared = replace(shared, course=course, filter={})
+    jobs = [_Job(f"local model {j + 1}", j, 0, None, derive_seed(seed, j)) for j in range(len(settings.local))]
+    models = [_alone(shared, job, device).eval() for job in jobs]
+    for number, weights in spread(_train_member, shared, jobs, device):
+        models[number].members[0].load_state_dict(weights)
+    return list(models)
+
+
+def _train_together(model: Ensemble, shared: _Shared, seed: int, device: torch.device) -> None:
+    """Fit a learned aggregation on the finished networks, then tune all of it at once (the paper's equation 6)."""
+    recipe = shared.course.recipe
+    stages: list[tuple[str, nn.Module, int]] = [
+        ("the aggregation", model.aggregation, int(recipe.layout.aggregation == "learned")),
+        ("all networks together", model, recipe.joint_epochs),
+    ]
+    for name, part, epochs in stages:
+        if epochs:
+            gentle = recipe.but(epochs=epochs, learning_rate=_FINE_RATE * (recipe.learning_rate or 0))
+            if isinstance(recipe.examples, Adversarial):
+                # These stages start with no remembered perturbations, and from networks that need no ramp.
+                gentle = gentle.but(examples=recipe.examples.but(ramp=0, steps=max(3, recipe.examples.steps)))
+            stage = replace(shared, course=replace(shared.course, recipe=gentle))
+            fit(name, part, _objective(model, stage, device), stage.course, derive_seed(seed, name), device)
+
+
+def _calibrate(model: Ensemble, val: Split, seed: int, device: torch.device) -> None:
+    """Set the threshold below which the layout's share of the clean validation images falls."""
+    with torch.no_grad(), fenced_globals(derive_seed(seed, "reject"), device):
+        support = torch.cat([model.support(images) for images in val.images.split(256)]).sort().values
+    model.threshold.copy_(support[int(model.layout.reject * len(support))])

@@ -1,0 +1,64 @@
+"""Watches held-out accuracy under a many-step attack, since one-step training can collapse without warning."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks import PGD
+from keyfold.attacks.run import run_attack
+from keyfold.core.checkpoints import Tensors, nested
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import consult
+from keyfold.core.threats import Threat
+from keyfold.core.victim import Victim
+from keyfold.data import Split
+
+_IMAGES = 256
+_ATTACK = PGD(steps=10)
+_COLLAPSE = 0.7
+
+
+def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat]) -> float:
+    """Return the share of the first held-out images that PGD breaks under none of `threats`."""
+    images, labels = held_out[:_IMAGES]
+    with consult(model, images) as oracle:
+        for threat in threats:
+            standing = ~run_attack(oracle, images, Goal(labels), threat, _ATTACK, 0).success
+            images, labels = images[standing], labels[standing]
+    return len(labels) / min(len(held_out), _IMAGES)
+
+
+class Watch:
+    """Keeps the `weights` that did best on `count` held-out images, and tells when later ones are truly worse."""
+
+    def __init__(self, weights: Tensors, count: int) -> None:
+        self.count = min(count, _IMAGES)
+        self.best = {name: tensor.clone() for name, tensor in weights.items()}
+        self.record = torch.tensor(-1.0)
+
+    def offer(self, weights: Tensors, accuracy: float) -> None:
+        """Keep `weights` if their accuracy is the best so far."""
+        if accuracy >= self.record:
+            self.record.fill_(accuracy)
+            copy_into(self.best, weights)
+
+    def worse(self, accuracy: float) -> bool:
+        """Tell whether `accuracy` is below the best by more than two standard errors."""
+        return accuracy < float(self.record) - 1 / math.sqrt(self.count)
+
+    def collapsed(self, accuracy: float) -> bool:
+        """Tell whether much of the best accuracy is gone."""
+        return self.worse(accuracy) and accuracy < _COLLAPSE * float(self.record)
+
+    def state(self) -> Tensors:
+        """Return the live tensors that a checkpoint must hold."""
+        return nested(best=self.best) | {"record": self.record}
+
+
+def copy_into(live: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    """Overwrite each of the `live` tensors with the value of the same name."""
+    with torch.no_grad():
+        for name, tensor in live.items():
+            tensor.copy_(values[name])
