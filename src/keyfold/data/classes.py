@@ -1,5 +1,6 @@
 """Class names: numbering them, and matching a data set's to a model's."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from keyfold.core.errors import DataError
-from keyfold.data.source import Source, listed
+from keyfold.data.source import TRAIN, Source, listed
 from keyfold.data.storage import Ints
 
 MAX_CLASSES = 100_000
@@ -59,8 +60,12 @@ def resolve(source: Source, classes: Sequence[str] | None, *, for_audit: bool) -
         if classes is None:
             classes = [str(label) for label in range(labels.max(initial=-1) + 1)]
         return labels, tuple(classes)
+    if classes is None and not for_audit and not source.numbered:
+        _check_all_are_trained(source, names)
     if classes is None or tuple(classes) == names:
         return labels, names
+    if len(names) == len(classes) == 1000 and _are_wordnet_ids(names) and not _are_wordnet_ids(classes):
+        return labels, tuple(classes)  # ImageNet's folders, in whose sorted order every model numbers its classes
     return _match(names, np.unique(labels).tolist(), classes)[labels], tuple(classes)
 
 
@@ -72,6 +77,18 @@ def _names_are_indices(source: Source, names: Sequence[str], classes: Sequence[s
     else:
         unnamed = all(map(_is_index, names))
     return unnamed and (for_audit if classes is None else not any(map(_is_index, classes)))
+
+
+def _are_wordnet_ids(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"n\d{8}", name) for name in names)
+
+
+def _check_all_are_trained(source: Source, names: Sequence[str]) -> None:
+    """A slip such as train/cat and test/cats would otherwise add a class that no model can learn."""
+    trained = source.labels[source.splits == TRAIN]
+    if len(trained) and (lacking := [repr(names[label]) for label in np.setdiff1d(source.labels, trained)]):
+        known = listed([repr(names[label]) for label in np.unique(trained)], 10)
+        raise DataError(f"no training image has the class {listed(lacking)}; the training classes are {known}")
 
 
 def _check_range(labels: Ints, count: int) -> None:

@@ -1,6 +1,6 @@
 """Image files to 8-bit pixels, with Pillow.
 
-This file also runs as a script, as the worker of `decoding.py`. It imports neither torch nor the rest of keyfold, so a
+This file also runs as a script, as the worker of `workers.py`. It imports neither torch nor the rest of keyfold, so a
 worker starts in milliseconds, without forking the caller or importing the caller's main module.
 """
 
@@ -96,8 +96,9 @@ def own_channels(image: Image.Image) -> int:
 
 def _shape(image: Image.Image) -> Shape:
     """C×H×W of the upright image, from its header."""
-    # Pillow turns a TIFF by itself, and reports the turned size.
-    turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+    # Pillow turns a TIFF by itself, and decodes the whole of a PNG to look for metadata that its header lacks.
+    settled = image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info)
+    turned = not settled and _orientation(image) in (5, 6, 7, 8)
     width, height = image.size[::-1] if turned else image.size
     return own_channels(image), height, width
 

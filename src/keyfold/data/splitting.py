@@ -52,11 +52,11 @@ def assign(given: Ints, hashes: Ints, labels: Ints, trained_on: Ints | None, *, 
         has_both = (given == TRAIN).any() and (given == VAL).any()
         if not has_both:
             splits[:] = TRAIN
-        if for_audit and has_both:
+        seen = np.isin(hashes, [] if trained_on is None else trained_on)
+        if for_audit and has_both and not seen[given == VAL].any():
             note("The data has no test split, so its validation images are the test set.")
             splits[given == VAL] = TEST
         elif trained_on is not None:
-            seen = np.isin(hashes, trained_on)
             _note_seen(seen)
             splits[~seen] = TEST
         elif for_audit:

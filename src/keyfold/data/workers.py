@@ -18,7 +18,7 @@ from keyfold.data import pixels
 from keyfold.data.source import Encoded
 from keyfold.data.storage import CHUNK_BYTES
 
-MIN_PARALLEL = 200
+MIN_PARALLEL = 64
 """Fewer files than this are decoded in the calling process."""
 MAX_WORKERS = 16
 

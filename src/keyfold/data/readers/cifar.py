@@ -25,9 +25,13 @@ _PIXELS = 3 * 32 * 32
 _KIND = "a CIFAR download"
 
 
-def is_member(name: str) -> bool:
-    """Tell whether a file's name is that of a CIFAR batch or list of classes."""
-    return bool(_BATCH.fullmatch(name)) or name in _NAME_LISTS
+def is_batch(name: str) -> bool:
+    """Tell whether a file's name is that of a CIFAR batch."""
+    return bool(_BATCH.fullmatch(name))
+
+
+def _is_member(name: str) -> bool:
+    return is_batch(name) or name in _NAME_LISTS
 
 
 class _Pickled:
@@ -98,7 +102,7 @@ def _members(path: Path) -> Iterator[tuple[Path, str, bytes]]:
     """Yield the file to blame, the name and the content of each member. Nothing is extracted to disk."""
     if path.is_dir():
         for file in sorted(path.iterdir()):
-            if is_member(file.name) and file.is_file():
+            if _is_member(file.name) and file.is_file():
                 with reading(file, _KIND):
                     _check_size(file.name, file.stat().st_size)
                     yield file, file.name, file.read_bytes()
@@ -107,7 +111,7 @@ def _members(path: Path) -> Iterator[tuple[Path, str, bytes]]:
         for member in archive:
             name = PurePosixPath(member.name).name
             _check_size(name, member.size)
-            if member.isfile() and is_member(name) and (content := archive.extractfile(member)):
+            if member.isfile() and _is_member(name) and (content := archive.extractfile(member)):
                 yield path, name, content.read()
         while archive.fileobj and archive.fileobj.read(2**20):  # gzip's checksum is at the very end.
             pass

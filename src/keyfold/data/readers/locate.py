@@ -53,7 +53,7 @@ def _read_file(path: Path) -> Source:
         return read_parquet(path, [path])
     if name.endswith(_ARCHIVES):
         return cifar.read_cifar(path)
-    if idx.NAME.fullmatch(name) or cifar.is_member(name):
+    if idx.NAME.fullmatch(name) or cifar.is_batch(name):
         raise DataError(f"{path} is one file of a data set; name its folder instead")
     raise DataError(f"{path} is not labelled data in a known format; give {_FORMATS}")
 
@@ -85,7 +85,7 @@ def _read_folder(folder: Path) -> Source:
     files, folders = _list(folder)
     if found := [path for path in files if idx.NAME.fullmatch(path.name)]:
         return idx.read_idx(found)
-    if any(cifar.is_member(path.name) for path in files):
+    if any(cifar.is_batch(path.name) for path in files):
         return cifar.read_cifar(folder)
     # What torchvision leaves in the folder that it downloads to
     if found := [below for below in folders if below.name.startswith(("cifar-10-batches-", "cifar-100-"))]:

@@ -1,9 +1,7 @@
 """Data from Python: tensors, arrays, a `Split`, a `Dataset` or a `DataLoader`."""
 
 import io
-import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain, pairwise
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from keyfold.core.errors import DataError
 from keyfold.core.images import check_images, check_labels, shape_text
+from keyfold.core.seeds import fenced_globals
 from keyfold.data import pixels
 from keyfold.data.classes import number
 from keyfold.data.dataset import Split
@@ -60,7 +59,7 @@ def as_labels(value: Any, count: int) -> tuple[Ints, tuple[str, ...] | None]:
         if all(isinstance(text, str) for text in texts):
             return number(texts)
     if labels.dtype.kind in "biuf":
-        if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all() and labels.size:
+        if labels.ndim == 2 and labels.size and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
             labels = labels.argmax(1)
         if (np.abs(labels.astype(float)) < 2**31).all() and (labels % 1 == 0).all():
             labels = labels.astype(np.int64)
@@ -92,18 +91,6 @@ def _class_names(dataset: Any) -> tuple[str, ...] | None:
     if getattr(dataset, "target_transform", None) or not isinstance(names, list | tuple):
         return None
     return tuple(names) if names and all(isinstance(name, str) for name in names) else None
-
-
-@contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Put back the global generators, from which loaders and augmentations draw."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _encode(pictures: Iterable[Any]) -> Encoded:
@@ -152,7 +139,8 @@ def _drain(dataset: Any) -> Source:
             labels.extend(label if batched else [label])
             yield value
 
-    with _own_randomness():
+    # Loaders and augmentations draw from the global generators. A fixed seed gives the same images on every run.
+    with fenced_globals(0, torch.device("cpu")):
         rest = values()
         first = next(rest, None)
         if first is None:

@@ -23,6 +23,8 @@ _HEADERS = {
     "split": re.compile(r"split|set|subset|partition"),
 }
 _NO_LABEL = {"", "-", "-1", "?", "n/a", "#n/a", "NA", "NaN", "nan", "null", "NULL"}
+_WHOLE_NUMBER = re.compile(r"\d+[.,]0+|\d[.,]\d+[eE]\+0\d")  # as in 3.0 or 3.00E+00
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[ .,']\d{3}")
 _TOP = 50  # The table must start within this many rows.
 
 Row = tuple[int, list[str]]
@@ -75,7 +77,10 @@ def _from_content(rows: list[Row]) -> _Layout | None:
             above = sum(sum(map(bool, earlier)) > 1 for _, earlier in rows[:index])
             if len(files) > 1 or len(filled) != 2 or above > 1:
                 return None
-            return _Layout(index, {"path": files[0], "label": sum(filled) - files[0]}, [], filled[-1] + 1)
+            label = sum(filled) - files[0]
+            if any(_HEADERS["split"].fullmatch("".join(top[label : label + 1]).lower()) for _, top in rows[:index]):
+                return None
+            return _Layout(index, {"path": files[0], "label": label}, [], filled[-1] + 1)
     return None
 
 
@@ -127,6 +132,14 @@ class _Finder:
         return found
 
 
+def _label(text: str) -> str:
+    """Undo the formats that a spreadsheet may give to a class's number."""
+    if _WHOLE_NUMBER.fullmatch(text) or (text.isdecimal() and not text.isascii()):
+        value = float(text.replace(",", "."))
+        return str(int(value)) if value.is_integer() else text
+    return text
+
+
 def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
     """Return the file, label and split of each row."""
     layout, rows = _table(path)
@@ -136,16 +149,22 @@ def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
             continue
         cell = {role: cells[column] if column < len(cells) else "" for role, column in layout.columns.items()}
         split = SPLITS.get(cell["split"].lower()) if "split" in cell else default_split
+        label = " ".join(cell["label"].split())
         if any(cells[layout.width :]):
             problems.append(f"line {line} has too many cells (put text that holds the separator in quotes)")
         elif "\n" in cell["label"] or "\r" in cell["label"]:
             problems.append(f"the label that ends on line {line} spans lines (is a quote left open?)")
         elif not cell["path"] or cell["label"] in _NO_LABEL:
-            problems.append(f"line {line} has no {'label' if cell['path'] else 'path'}")
+            marked = f" (only {cell['label']!r})" if cell["label"] else ""
+            problems.append(f"line {line} has no label{marked}" if cell["path"] else f"line {line} has no path")
+        elif re.search(r"[\x00-\x1f\x7f]", label):
+            problems.append(f"line {line} has control characters in its label {label!r}")
+        elif _GROUPED_NUMBER.fullmatch(label):
+            problems.append(f"line {line} has the ambiguous label {label!r} (write numbers without separators)")
         elif split is None:
             problems.append(f"line {line} has the split {cell['split']!r}, not train, val or test")
         else:
-            records.append((cell["path"], re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell["label"].split())), split))
+            records.append((cell["path"], _label(label), split))
     if problems:
         raise DataError(f"in {path}, {listed(problems, 20)}")
     finder = _Finder()

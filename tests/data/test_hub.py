@@ -1,0 +1,138 @@
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from data.writers import contents, expected, folders, parquet, pictures
+
+from keyfold.core.errors import DataError
+from keyfold.data import load_data
+
+constants = pytest.importorskip("huggingface_hub.constants")
+
+X, Y = pictures(30)
+FILES = {
+    "README.md": b"A data set",
+    "plain_text/train-00000-of-00001.parquet": parquet(X[:24], Y[:24]),
+    "plain_text/test-00000-of-00001.parquet": parquet(X[24:], Y[24:]),
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The two routes that the hub's client uses: a repository's listing, and its files."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if self.server.down:
+            return self.answer(403, b"<html>Blocked</html>")
+        for (name, revision), files in self.server.repositories.items():
+            commit = hashlib.sha1(f"{name}{revision}".encode()).hexdigest()
+            if path == f"/api/datasets/{name}" + (f"/revision/{revision}" if revision else ""):
+                listing = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+                return self.answer(200, json.dumps(listing).encode())
+            if (file := path.removeprefix(f"/datasets/{name}/resolve/{commit}/")) in files:
+                self.server.downloads += self.command == "GET"
+                etag = f'"{hashlib.sha256(files[file]).hexdigest()}"'
+                return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": etag})
+        return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound" if "/revision/" in path else "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repositories, server.downloads, server.down = {("owner/name", None): FILES}, 0, False
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        settings = {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for name, value in {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, **settings}.items():
+            monkeypatch.setattr(constants, name, value)
+
+        def only_the_mock(host, port, *args, resolve=socket.getaddrinfo):
+            if (host, port) != server.server_address:
+                pytest.fail(f"the client asked for {host}:{port}")
+            return resolve(host, port, *args)
+
+        monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [
+        ("hf:owner/name", "owner/name"),
+        ("mnist", "ylecun/mnist"),
+        ("fashion-mnist", "zalando-datasets/fashion_mnist"),
+        ("cifar10", "uoft-cs/cifar10"),
+    ],
+)
+def test_names_on_the_hub(hub, name, repository):
+    hub.repositories = {(repository, None): FILES}
+    data = load_data(name)
+    assert contents(data, "train", "val") == expected(X[:24], Y[:24])
+    assert contents(data, "test") == expected(X[24:], Y[24:])
+
+
+def test_a_local_folder_comes_before_a_short_name(hub, tmp_path):
+    folders(tmp_path / "mnist", X[:6], Y[:6])
+    assert contents(load_data("mnist")) == expected(X[:6], Y[:6])
+
+
+def test_files_are_fetched_once_and_serve_when_the_hub_is_down(hub):
+    load_data("hf:owner/name")
+    load_data("hf:owner/name")
+    assert hub.downloads == 2
+    hub.down = True
+    assert contents(load_data("hf:owner/name")) == expected(X, Y)
+    with pytest.raises(DataError, match="cannot download hf:owner/other"):
+        load_data("hf:owner/other")
+
+
+def test_other_formats_come_from_the_hubs_conversion(hub):
+    hub.repositories = {("owner/name", None): {"loader.py": b"raise SystemExit"}}
+    with pytest.raises(DataError, match="no Parquet files"):
+        load_data("hf:owner/name")
+    hub.repositories["owner/name", "refs/convert/parquet"] = {"default/train/0000.parquet": parquet(X, Y)}
+    assert contents(load_data("hf:owner/name")) == expected(X, Y)
+
+
+def test_one_of_several_parts_must_be_named(hub):
+    hub.repositories["owner/name", None] = FILES | {"small/train.parquet": parquet(X[:9], Y[:9])}
+    with pytest.raises(DataError, match="plain_text, small"):
+        load_data("hf:owner/name")
+    assert contents(load_data("hf:owner/name/small")) == expected(X[:9], Y[:9])
+
+
+def test_an_error_page_is_named_and_not_kept(hub, cache):
+    page = b"<html>Please log in</html>"
+    hub.repositories["owner/name", None] = {"train.parquet": page}
+    with pytest.raises(DataError, match=r"train\.parquet.*web page"):
+        load_data("hf:owner/name")
+    assert not [path for path in cache.rglob("*") if path.is_file() and path.read_bytes() == page]
+    hub.repositories["owner/name", None] = {"train.parquet": parquet(X, Y)}
+    assert contents(load_data("hf:owner/name")) == expected(X, Y)
+
+
+@pytest.mark.parametrize(("name", "message"), [("hf:owner/typo", "no data set owner/typo"), ("hf:../x", "OWNER/NAME")])
+def test_wrong_names(hub, name, message):
+    with pytest.raises(DataError, match=message):
+        load_data(name)
