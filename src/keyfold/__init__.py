@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
     from keyfold.training import train as train
+    from keyfold.workers import cluster as cluster
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ _HOMES = {
     "evaluation.report": ("Comparison", "Report"),
     "models.bundle": ("load", "save"),
     "training": ("Classifier", "Recipe", "train"),
+    "workers": ("cluster",),
 }
 _PACKAGES = ("attacks", "defence", "training")
 

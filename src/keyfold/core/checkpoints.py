@@ -1,16 +1,20 @@
 """Private files from which interrupted work goes on."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
+from keyfold.core.errors import OutputError
 from keyfold.core.files import write_atomic
 
 Tensors = dict[str, Tensor]
+
+_DIGEST_BYTES = 32
 
 
 def packed(tensors: Tensors) -> bytes:
@@ -40,14 +44,35 @@ class Checkpoints:
 
     def read(self, name: str) -> Tensors | None:
         """Return what was last written under `name`, if it is there and whole."""
-        if self.folder is None:
-            return None
-        try:
-            return safetensors.torch.load((self.folder / f"{name}.safetensors").read_bytes())
-        except (FileNotFoundError, SafetensorError):
-            return None
+        stored = self.fetch(name) or b""
+        content = stored[_DIGEST_BYTES:]
+        return safetensors.torch.load(content) if stored[:_DIGEST_BYTES] == hashlib.sha256(content).digest() else None
 
     def write(self, name: str, tensors: Tensors) -> None:
         """Replace what is kept under `name`, atomically."""
-        if self.folder is not None:
-            write_atomic(self.folder / f"{name}.safetensors", packed(tensors), private=True)
+        if self.kept:
+            content = packed(tensors)
+            self.store(name, hashlib.sha256(content).digest() + content)
+
+    @property
+    def kept(self) -> bool:
+        """Whether what is written can be read again."""
+        return self.folder is not None
+
+    def fetch(self, name: str) -> bytes | None:
+        """Return the bytes under `name`, if any. On a cluster's worker, this and `store` go to the driver."""
+        try:
+            return self._path(name).read_bytes() if self.kept else None
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise OutputError(f"cannot read the checkpoint {error.filename}: {error.strerror}") from None
+
+    def store(self, name: str, content: bytes) -> None:
+        """Replace the bytes under `name`."""
+        write_atomic(self._path(name), content, private=True)
+
+    def _path(self, name: str) -> Path:
+        assert self.folder is not None
+        # Quoting keeps any name, even one that a worker sent, inside the folder.
+        return self.folder / f"{quote(name, safe=' ,')}.checkpoint"

@@ -1,0 +1,64 @@
+"""One map over independent jobs: in this process, or on a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+from keyfold.core.errors import needs_extra
+
+if TYPE_CHECKING:
+    import torch
+
+    from keyfold.workers.pool import Pool
+
+Shared = TypeVar("Shared")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
+
+
+def spread(
+    work: Callable[[Shared, Job, torch.device], Result], shared: Shared, jobs: Sequence[Job], device: torch.device
+) -> Iterator[tuple[int, Result]]:
+    """Yield each job's number and `work(shared, job, device)`, in any order. A job carries its own seed.
+
+    Inside `cluster`, a job gets copies of `shared` and of itself, with their tensors on the CPU, and is run again if
+    its worker dies. Any `Checkpoints` among them still read and write the caller's disk. A job that calls `spread`
+    runs the inner jobs itself, so it never waits for a processor that it holds.
+    """
+    if pool := _pool.get():
+        yield from pool.map(work, shared, jobs)
+    else:
+        for number, job in enumerate(jobs):
+            yield number, work(shared, job, device)
+
+
+@contextmanager
+def cluster(address: str | None, device: str | torch.device | None = None) -> Iterator[None]:
+    """Spread the training and audits inside the block over the running Ray cluster at `address`.
+
+    `address` is `HOST:PORT`, or `"auto"` for the cluster that this machine belongs to. With `None`, all work stays in
+    this process. Each job takes one GPU if the cluster has any, unless `device` is `"cpu"`.
+    """
+    if address is None:
+        with _using(None):
+            yield
+        return
+    with needs_extra("ray"):
+        from keyfold.workers.pool import connect
+
+    with connect(address, use_gpus=str(device) != "cpu") as pool, _using(pool):
+        yield
+
+
+@contextmanager
+def _using(pool: Pool | None) -> Iterator[None]:
+    token = _pool.set(pool)
+    try:
+        yield
+    finally:
+        _pool.reset(token)

@@ -1,0 +1,127 @@
+"""Runs jobs as Ray tasks."""
+
+import io
+import logging
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+import torch
+from ray.exceptions import RayError, RayTaskError
+
+from keyfold import __version__
+from keyfold.core.errors import KeyfoldError, SettingError
+from keyfold.core.progress import note, show_progress
+from keyfold.workers.parcels import Keeper, pack, unpack
+
+RETRIES = 3
+"""How often a job is started again after its worker dies."""
+
+_WAITING_JOBS = 64
+_CONNECT_SECONDS = 5
+
+
+def _run(version: str, threads: int, device: str, common: bytes, job: bytes) -> tuple[bytes, str]:
+    """On a worker: return one job's result or the user's error, and its notes."""
+    notes = io.StringIO()
+    try:
+        if version != __version__:
+            raise KeyfoldError(f"a worker has keyfold {__version__} and this machine {version}: install the same one")
+        # Sums are split by thread, so only the driver's own count gives the driver's own results.
+        torch.set_num_threads(threads)
+        work, shared = unpack(common)
+        with redirect_stderr(notes), show_progress():
+            result = work(shared, unpack(job), torch.device(device))
+        return pack((result, None)), notes.getvalue()
+    except KeyfoldError as error:
+        return pack((None, error)), notes.getvalue()
+
+
+class Pool:
+    """The workers of the cluster that this process is connected to."""
+
+    def __init__(self, keeper: Keeper, *, use_gpus: bool) -> None:
+        self._keeper, self._use_gpus = keeper, use_gpus
+        # Ray would otherwise start a new process for each job that takes a GPU.
+        self._task = ray.remote(max_retries=RETRIES, max_calls=0)(_run)
+
+    def map(self, work: Callable[..., Any], shared: Any, jobs: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Yield each job's number and result as it arrives. Jobs still running when the caller stops are cancelled."""
+        if not jobs:
+            return
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        with_gpus = [node for node in nodes if self._use_gpus and node.get("GPU", 0) >= 1]
+        threads = 1 if with_gpus else torch.get_num_threads()
+        # A job that asked for more than the largest node has would never start.
+        cpus = min(threads, max(node.get("CPU", 0) for node in with_gpus or nodes) or threads)
+        task = self._task.options(num_cpus=cpus, num_gpus=int(bool(with_gpus)), name=f"keyfold {_name_of(work)}")
+        settings = (__version__, threads, "cuda:0" if with_gpus else "cpu", ray.put(pack((work, shared), self._keeper)))
+        most = int(sum(node.get("CPU", 0) for node in nodes)) + _WAITING_JOBS
+        waiting = enumerate(jobs)
+        running: dict[Any, int] = {}
+        try:
+            while True:
+                for number, job in islice(waiting, most - len(running)):
+                    running[task.remote(*settings, pack(job, self._keeper))] = number
+                if not running:
+                    return
+                (finished,), _ = ray.wait(list(running))
+                yield running.pop(finished), _result_of(finished)
+        finally:
+            if ray.is_initialized():
+                for unfinished in running:
+                    ray.cancel(unfinished, force=True)
+
+
+def _name_of(work: Callable[..., Any]) -> str:
+    return str(getattr(work, "__name__", "job")).strip("_")
+
+
+def _result_of(finished: Any) -> Any:
+    try:
+        content, notes = ray.get(finished)
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if not isinstance(cause, RayError | ImportError):
+            raise
+        reason = str(cause).strip().partition("\n")[0]
+        raise KeyfoldError(f"the cluster could not finish a job: {reason}") from None
+    if notes.strip():
+        note(notes.strip())
+    result, mistake = unpack(content)
+    if mistake:
+        raise mistake
+    return result
+
+
+def _check_reachable(address: str) -> None:
+    """Fail at once where Ray would try for minutes, or would start a cluster of its own."""
+    try:
+        place = urlsplit(f"//{address}")
+        if not place.hostname or not place.port or place.path:
+            raise ValueError(address)
+        socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise SettingError(f"'{address}' is no Ray address: give the head node's HOST:PORT, or auto") from None
+    except OSError as error:
+        raise KeyfoldError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
+
+
+@contextmanager
+def connect(address: str, *, use_gpus: bool) -> Iterator[Pool]:
+    """Join the running cluster at `address` for the block. A connection that the caller made is used, and left open."""
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            if address != "auto":
+                _check_reachable(address)
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, RuntimeError, RayError) as error:
+                reason = " ".join(str(error).split())
+                raise KeyfoldError(f"cannot join the Ray cluster at {address}: {reason}") from None
+            stack.callback(ray.shutdown)
+        yield Pool(stack.enter_context(closing(Keeper())), use_gpus=use_gpus)
