@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from keyfold.models import factory, timm_models, transformers_models
-from keyfold.models.network import Found, Shape, Standardised, Values, fit_head
+from keyfold.models.network import Found, Standardised, Statistics, fit_head
+from keyfold.nets import Shape
 
 
 def is_architecture(spec: str) -> bool:
@@ -22,13 +25,13 @@ class Architecture:
 
     spec: str
     weights: Path | None = None
-    statistics: tuple[Values, Values] | None = None
+    statistics: Statistics | None = None
     pretrained: bool = True
 
     def __str__(self) -> str:
         return self.spec
 
-    def __call__(self, shape: Shape, classes: int) -> Standardised:
+    def __call__(self, shape: Shape, classes: int) -> nn.Module:
         model = self.wrap(self.find(shape, classes))
         fit_head(model, shape, classes, self.spec)
         return model.train()
@@ -43,6 +46,7 @@ class Architecture:
             return transformers_models.build(name, self.weights, pretrained=published, needs_head=classes is None)
         return factory.build(self.spec, shape, classes, self.weights)
 
-    def wrap(self, found: Found) -> Standardised:
-        """Put the normalisation in front of a bare network."""
-        return Standardised(found.network, *self.statistics or (found.mean, found.std))
+    def wrap(self, found: Found) -> nn.Module:
+        """Put the normalisation, if there is any, in front of a bare network."""
+        statistics = self.statistics or found.statistics
+        return Standardised(found.network, *statistics) if statistics else found.network

@@ -14,8 +14,9 @@ from typing import Any
 from torch import nn
 
 from keyfold.core.errors import ModelError
-from keyfold.models.network import Found, Shape, blaming
+from keyfold.models.network import Found, blaming
 from keyfold.models.weights import load_weights
+from keyfold.nets import Shape
 
 NAME = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
@@ -55,6 +56,19 @@ def find(spec: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def _arguments(
+    factory: Callable[..., Any], shape: Shape | None, classes: int | None, guess: int | None
+) -> dict[str, Any]:
+    parameters = inspect.signature(factory).parameters.values()
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    known = {"shape": shape} | dict.fromkeys(_CLASS_COUNTS, classes)
+    arguments = {p.name: known[p.name] for p in parameters if known.get(p.name)}
+    arguments |= {name: guess for name in needed if name in _CLASS_COUNTS and guess and not classes}
+    if lacking := [name for name in needed if name not in arguments]:
+        raise TypeError(f"it needs a value for {lacking[0]!r}; give that parameter a default")
+    return arguments
+
+
 def build(spec: str, shape: Shape | None, classes: int | None, weights: Path | None) -> Found:
     """Call the factory, passing `shape` (C×H×W) and `classes` to parameters of those names, or `num_classes`.
 
@@ -62,20 +76,9 @@ def build(spec: str, shape: Shape | None, classes: int | None, weights: Path | N
     """
     factory = find(spec)
     with blaming(f"cannot make a network with {spec}"):
-        arguments: dict[str, Any] = {}
-        for name, parameter in inspect.signature(factory).parameters.items():
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            required = parameter.default is parameter.empty and not variadic
-            value = shape if name == "shape" else classes if name in _CLASS_COUNTS else None
-            if value is None and required and name in _CLASS_COUNTS and weights:
-                value = 2
-            if value is not None:
-                arguments[name] = value
-            elif required:
-                raise ModelError(f"{spec} needs a value for {name!r}; give that parameter a default")
-        network = factory(**arguments)
-    if not isinstance(network, nn.Module):
-        raise ModelError(f"{spec} must return a torch.nn.Module, not {type(network).__name__}")
-    if weights:
-        load_weights(network, weights)
+        network = factory(**_arguments(factory, shape, classes, guess=2 if weights else None))
+        if not isinstance(network, nn.Module):
+            raise ModelError(f"{spec} must return a torch.nn.Module, not {type(network).__name__}")
+        if weights:
+            load_weights(network, weights)
     return Found(network)

@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from keyfold.core.errors import KeyfoldError, ModelError, require
 from keyfold.core.images import shape_text
 from keyfold.core.victim import logits_of
 from keyfold.data import Preprocessing
+from keyfold.data.preprocessing import MAX_CHANNELS
+from keyfold.nets import Shape
 
-Shape = tuple[int, int, int]
 Values = tuple[float, ...]
 """One value for all channels, or one for each."""
+
+Statistics = tuple[Values, Values]
+"""A mean and a standard deviation."""
 
 HEADS = (nn.Linear, nn.Conv2d)
 
@@ -28,8 +33,7 @@ class Found:
     network: nn.Module
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
-    mean: Values = (0.0,)
-    std: Values = (1.0,)
+    statistics: Statistics | None = None
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def blaming(what: str) -> Iterator[None]:
         raise ModelError(f"{what}: {type(error).__name__}: {cause}") from error
 
 
-def check_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> tuple[Values, Values] | None:
+def check_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> Statistics | None:
     """Return a user's mean and standard deviation, in units of the [0, 1] range, or None if neither is given."""
     if mean is None and std is None:
         return None
@@ -75,25 +79,28 @@ class Standardise(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # Saved values replace ours, however many they are, so that a bundle needs no mean and std again.
-        for name, own in list(self.named_buffers()):
-            saved = state.get(prefix + name, own)
-            if saved.shape[1:] == (1, 1):
-                setattr(self, name, own.new_empty(saved.shape).copy_(saved))
-        super()._load_from_state_dict(state, prefix, *args)
-
 
 class Standardised(nn.Module):
     """`network` behind its normalisation: from N×C×H×W images in [0, 1] to N×K logits."""
 
     def __init__(self, network: nn.Module, mean: Values, std: Values) -> None:
         super().__init__()
-        self.standardise = Standardise(mean, std)
+        self.keyfold_input = Standardise(mean, std)
         self.network = network
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.network(self.standardise(images)), len(images))
+        return logits_of(self.network(self.keyfold_input(images)), len(images))
+
+
+def saved_statistics(weights: Path) -> Statistics | None:
+    """Return the mean and std of a `Standardised` in a bundle's safetensors file, if it has one."""
+    with suppress(OSError, SafetensorError):  # Loading the bundle says what is wrong with the file.
+        if weights.is_file():
+            with safe_open(weights, "pt") as file:
+                for name in filter(lambda name: name.endswith(".keyfold_input.mean"), file.keys()):
+                    mean, std = (file.get_tensor(key).flatten() for key in (name, name.removesuffix("mean") + "std"))
+                    return tuple(mean[:MAX_CHANNELS].tolist()), tuple(std[:MAX_CHANNELS].tolist())
+    return None
 
 
 def resize_head(layer: nn.Linear | nn.Conv2d, classes: int) -> None:
@@ -111,7 +118,7 @@ def fit_head(model: nn.Module, shape: Shape, classes: int, name: str) -> None:
 
     def count_classes() -> int:
         with torch.no_grad(), blaming(f"{name} fails on images of {shape_text(shape)} (C×H×W)"):
-            return int(model(torch.zeros(2, *shape)).shape[1])
+            return logits_of(model(torch.zeros(2, *shape)), 2).shape[1]
 
     with ExitStack() as stack:
         for layer in model.modules():

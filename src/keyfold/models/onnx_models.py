@@ -1,5 +1,6 @@
 """An ONNX file as a victim that answers queries and has no gradients."""
 
+import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from keyfold.core.images import shape_text, to_uint8
 from keyfold.core.victim import Response, Victim, View, logits_of
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
-from keyfold.models.network import Standardise, Values, blaming
+from keyfold.models.network import Standardise, Statistics, blaming
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _BYTES = "tensor(uint8)"
@@ -27,7 +28,7 @@ class OnnxModel(Victim):
     output of N integers, if it has one, is the decision, in which -1 is a rejection.
     """
 
-    def __init__(self, path: Path, statistics: tuple[Values, Values] | None = None) -> None:
+    def __init__(self, path: Path, statistics: Statistics | None = None) -> None:
         super().__init__()
         self.path = path.resolve()
         self.standardise = Standardise(*statistics or ((0.0,), (1.0,)))
@@ -63,6 +64,11 @@ class OnnxModel(Victim):
                 return onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
         except DataError as error:
             raise ModelError(str(error)) from None
+
+    def extra_repr(self) -> str:
+        """Name the graph by its content, since an audit tells models apart by their `repr` and tensors."""
+        with self.path.open("rb") as file:
+            return f"sha256={hashlib.file_digest(file, 'sha256').hexdigest()}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}

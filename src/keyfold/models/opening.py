@@ -1,5 +1,6 @@
 """From the way a user names a model to the model."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import ModelError, require
 from keyfold.core.files import PathLike
 from keyfold.core.seeds import fenced_globals
@@ -14,9 +16,11 @@ from keyfold.core.victim import Model
 from keyfold.data import Preprocessing
 from keyfold.models import factory
 from keyfold.models.architecture import Architecture, is_architecture
-from keyfold.models.network import blaming, check_statistics
+from keyfold.models.bundle import load, read_manifest
+from keyfold.models.network import check_statistics, saved_statistics
 from keyfold.models.onnx_models import OnnxModel
 from keyfold.models.weights import SUFFIXES
+from keyfold.nets import ARCHITECTURES, architecture_for
 
 _NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
 _CPU = torch.device("cpu")
@@ -47,6 +51,8 @@ def open_model(
     `spec` is a bundle's folder, which may need its `key` file and its custom `arch` again; `package.module:factory`,
     `file.py:factory`, `timm:NAME` or `hf:NAME`, perhaps with other `weights`; or an `.onnx` file. `mean` and `std`
     hold one value or one a channel, for a network that expects `(images - mean) / std`.
+
+    For a bundle, `weights` are those that its training started from; an audit's look-alikes start from them too.
     """
     path = Path(spec).expanduser()
     if is_architecture(spec) and not path.is_dir():
@@ -54,12 +60,11 @@ def open_model(
         architecture = _architecture(spec, weights, mean, std)
         with fenced_globals(0, _CPU):
             found = architecture.find()
-        with blaming(f"cannot move {spec} to {device}"):
-            model = architecture.wrap(found).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        model = architecture.wrap(found).to(choose_device(device)).eval()
         return Opened(model, f"{spec} ({Path(weights).name})" if weights else spec, found.preprocessing, found.classes)
     if spec and path.is_dir():
-        _refuse(spec, "is a bundle, which holds its weights and normalisation", weights=weights, mean=mean, std=std)
-        return _open_bundle(path, key, arch, device)
+        _refuse(spec, "is a bundle, which holds its normalisation", mean=mean, std=std)
+        return _open_bundle(path, key, arch, weights, device)
     if path.suffix.lower() == ".onnx" and path.is_file():
         _refuse(spec, "is an ONNX file", key=key, weights=weights, arch=arch)
         graph = OnnxModel(path, check_statistics(mean, std))
@@ -101,11 +106,25 @@ def _architecture(
     return Architecture(spec, file and file.resolve(), check_statistics(mean, std))
 
 
-def _open_bundle(path: Path, key: PathLike | None, arch: str | None, device: str | None) -> Opened:
-    from keyfold.models.bundle import load
-
-    model = load(path, key=key, arch=arch and _architecture(arch, None, None, None), device=device)
-    return Opened(model, path.resolve().name, model.preprocessing, tuple(model.classes))
+def _open_bundle(path: Path, key: PathLike | None, arch: str | None, start: PathLike | None, device: Device) -> Opened:
+    manifest = read_manifest(path)
+    recorded = manifest.recipe.arch
+    if recorded in ARCHITECTURES:
+        _refuse(str(path), "is a bundle of a built-in network", weights=start)
+        model = load(path, key, device=device)
+    else:
+        # What a bundle records is only ever shown. It would otherwise choose code to run, or a repository to fetch.
+        if arch is None or (recorded.startswith("timm:") and arch != recorded):
+            spec = shlex.quote(recorded) if is_architecture(recorded) and recorded.isprintable() else "file.py:factory"
+            raise ModelError(
+                f"{path} was trained with the network {recorded!r}, which a bundle never opens by itself: "
+                f"if you trust it, add --arch {spec}"
+            )
+        given = replace(_architecture(arch, start, None, None), statistics=saved_statistics(path / manifest.weights))
+        model = load(path, key, arch=replace(given, weights=None, pretrained=False), device=device)
+        # An audit's look-alikes must start as this model did, or the transfer attacker would be too weak.
+        model.architecture = architecture_for(given)
+    return Opened(model, path.resolve().name, model.preprocessing, model.classes)
 
 
 def _refuse(spec: str, reason: str, **options: object) -> None:

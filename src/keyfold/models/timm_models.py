@@ -5,8 +5,9 @@ from typing import Any
 
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
-from keyfold.models.network import Found, Shape, blaming
+from keyfold.models.network import Found, blaming
 from keyfold.models.weights import load_weights
+from keyfold.nets import Shape
 
 
 def _class_names(network: Any) -> tuple[str, ...] | None:
@@ -50,4 +51,4 @@ def build(name: str, shape: Shape | None, classes: int | None, weights: Path | N
             crop_fraction=min(1.0, config["crop_pct"]),
             interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
         )
-    return Found(network, preprocessing, names, tuple(config["mean"]), tuple(config["std"]))
+    return Found(network, preprocessing, names, (tuple(config["mean"]), tuple(config["std"])))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
 from keyfold.data.source import listed
-from keyfold.models.network import Found, Values, blaming
+from keyfold.models.network import Found, Statistics, blaming
 from keyfold.models.weights import load_weights
 
 _PROBE = (512, 1024)  # height and width
@@ -34,7 +34,7 @@ class _Classifier(nn.Module):
         return self.model(pixel_values=images.flip(1) if self.flipped else images, **options)
 
 
-def _measure(processor: Any) -> tuple[Preprocessing, Values, Values, bool]:
+def _measure(processor: Any) -> tuple[Preprocessing, Statistics, bool]:
     """Return a processor's geometry, mean, std and whether it gives BGR.
 
     Each family reads its settings in its own way, so this watches what it does to plain colours and to ramps.
@@ -69,7 +69,7 @@ def _measure(processor: Any) -> tuple[Preprocessing, Values, Values, bool]:
         interpolation="bilinear" if getattr(processor, "resample", None) == Image.Resampling.BILINEAR else "bicubic",
     )
     order = slice(None, None, -1 if flipped else 1)
-    return preprocessing, tuple((-zero / gain)[order].tolist()), tuple((1 / gain)[order].tolist()), flipped
+    return preprocessing, (tuple((-zero / gain)[order].tolist()), tuple((1 / gain)[order].tolist())), flipped
 
 
 @contextmanager
@@ -106,8 +106,8 @@ def build(name: str, weights: Path | None, *, pretrained: bool, needs_head: bool
         if weights:
             load_weights(model, weights)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        preprocessing, mean, std, flipped = _measure(processor)
+        preprocessing, statistics, flipped = _measure(processor)
         names = tuple(config.id2label[label] for label in range(config.num_labels))
     unnamed = weights or all(name == f"LABEL_{label}" for label, name in enumerate(names))
     network = _Classifier(model, preprocessing.shape[1:], flipped)
-    return Found(network, preprocessing, None if unnamed else names, mean, std)
+    return Found(network, preprocessing, None if unnamed else names, statistics)
