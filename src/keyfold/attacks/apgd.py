@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from keyfold.attacks.base import Attack, out_of_reach
+from keyfold.attacks.base import Attack
+from keyfold.attacks.giving_up import Patience
 from keyfold.core.images import per_image
 from keyfold.core.losses import LOSSES, Goal, LossName, lead
 from keyfold.core.search import Search
 
 _INERTIA = 0.25
 _RISING_SHARE = 0.75
+_PATIENCE = Patience(window=4, reserve=0.3)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,6 @@ class APGD(Attack):
 
     def _climb(self, search: Search, rows: SimpleNamespace) -> None:
         threat, checkpoints = search.threat, self._checkpoints()
-        give_up = self.give_up and search.stop_early and search.oracle.draws == 1
         detour = hasattr(rows, "aim") and search.goal.targets is None
         loss = lead if detour and self.loss == "margin" else LOSSES[self.loss]
         rows.size, rows.rises = search.full(2 * threat.radius), search.full(0)
@@ -61,6 +62,10 @@ class APGD(Attack):
         for step in range(self.steps + 1):
             aim = Goal(search.goal.labels, getattr(rows, "aim", None))
             probe = search.gradient(rows.point, loss, aim)
+            hopeless = None
+            if self.give_up:
+                margin = probe.margin if self.loss == "ce" else -probe.loss
+                hopeless = _PATIENCE.exhausted(search, rows, margin, step, self.steps, probe.gradient)
             gradient, higher = probe.gradient, per_image(probe.loss > rows.top_loss, rows.point)
             rows.rises, rows.loss = rows.rises + (probe.loss > rows.loss), probe.loss
             rows.top_loss = torch.fmax(rows.top_loss, probe.loss)
@@ -79,10 +84,6 @@ class APGD(Attack):
             if step:
                 moved = threat.project(search.origin, moved.lerp(2 * rows.point - rows.previous, _INERTIA))
             rows.previous, rows.point = rows.point, moved
-            hopeless = None
-            if give_up:
-                margin = -lead(probe.logits, aim) if detour else probe.margin
-                hopeless = out_of_reach(rows, margin, step, self.steps, 6, 0.6)
             if not search.retire(hopeless):
                 return
 

@@ -1,12 +1,8 @@
-"""What every attack declares, and the rule for giving up on an image."""
+"""What every attack declares."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from types import SimpleNamespace
 from typing import Any, ClassVar
-
-import torch
-from torch import Tensor
 
 from keyfold.core.errors import require
 from keyfold.core.losses import LOSSES
@@ -28,6 +24,9 @@ class Attack(ABC):
 
     targeted: ClassVar[bool] = True
     """Whether it can aim at a chosen class."""
+
+    starts_clean: ClassVar[bool] = False
+    """Whether its first pass offers the clean image, which then needs no check of its own."""
 
     def __post_init__(self) -> None:
         for name, value in self.settings.items():
@@ -54,20 +53,3 @@ class Attack(ABC):
     @abstractmethod
     def run(self, search: Search) -> None:
         """Offer candidates to `search` until its images are finished or the attack's steps are spent."""
-
-
-def out_of_reach(rows: SimpleNamespace, margin: Tensor, step: int, steps: int, window: int, reserve: float) -> Tensor:
-    """Mark the images whose margin cannot reach 0 in the steps that are left. Call it at every step.
-
-    Progress slows as an attack goes on, so its pace over the last `window` steps overrates what is to come. On top of
-    that, `reserve` times all the progress so far is allowed for a late find.
-    """
-    if step == 0:
-        rows.first_margin = rows.least_margin = rows.earlier_margin = margin
-    rows.least_margin = torch.minimum(rows.least_margin, margin)
-    if step == 0 or step % window:
-        return torch.zeros_like(margin, dtype=torch.bool)
-    pace = (rows.earlier_margin - rows.least_margin) / window
-    rows.earlier_margin = rows.least_margin
-    hopeless: Tensor = rows.least_margin > pace * (steps - step) + reserve * (rows.first_margin - rows.least_margin)
-    return hopeless

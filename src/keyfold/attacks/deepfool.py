@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,16 +10,18 @@ from torch import Tensor
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
 from keyfold.core.losses import Goal
-from keyfold.core.search import Search
+from keyfold.core.search import Answer, Search
 from keyfold.core.threats import TINY, feasible
+
+_BACK_OFFS = 3
 
 
 @dataclass(frozen=True)
 class DeepFool(Attack):
     """DeepFool (Moosavi-Dezfooli et al., 2016): a small change in few steps. L2 and L∞, untargeted.
 
-    The change is stretched by the share `overshoot`. A step weighs the `candidates` likeliest wrong classes, at one
-    backward pass each, however many classes the model has.
+    Each step is stretched by the share `overshoot`, and the last is cut back if it goes farther than that. The first
+    step weighs the `candidates` likeliest wrong classes, at one backward pass each, and later steps half as many.
 
         kf.attack(model, x, y, kf.L2(), DeepFool())
     """
@@ -35,7 +38,8 @@ class DeepFool(Attack):
         threat, rows = search.threat, search.begin()
         rows.point = search.origin
         for step in range(self.steps):
-            probe = search.gradient(rows.point, self._leads, offer=False)
+            count = -(-self.candidates // 2) if step else self.candidates
+            probe = search.gradient(rows.point, partial(_leads, count=count), offer=False)
             gradients = feasible(probe.gradient, rows.point[:, None])
             slopes = threat.slope(gradients.flatten(0, 1)).view(len(search), -1)
             # The floor grows, so that an image stuck just short of the real decision gets across.
@@ -43,9 +47,28 @@ class DeepFool(Attack):
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]
             length = per_image(distance.nan_to_num(0, 0), gradient) * (1 + self.overshoot)
-            rows.point = (rows.point + length * threat.steepest(gradient, rows.point)).clamp(0, 1)
-            if not search.retire(search.query(rows.point).fooled | ~distance.isfinite()):
+            before = rows.point
+            rows.point = (before + length * threat.steepest(gradient, before)).clamp(0, 1)
+            answer = search.query(rows.point)
+            self._back_off(search, before, probe.margin, rows.point, answer)
+            if not search.retire(answer.fooled | ~distance.isfinite()):
                 return
 
-    def _leads(self, logits: Tensor, goal: Goal) -> Tensor:
-        return logits.gather(1, goal.rivals(logits.detach(), self.candidates)) - logits.gather(1, goal.labels[:, None])
+    def _back_off(self, search: Search, before: Tensor, margin: Tensor, after: Tensor, answer: Answer) -> None:
+        """Where a step went well past the boundary, look back along it for the crossing, by false position."""
+        low, high, high_margin = search.full(0), search.full(1), answer.margin
+        whole = search.threat.size(after - search.origin) / search.threat.size(after - before).clamp_min(TINY)
+        for _ in range(_BACK_OFFS):
+            share = low.lerp(high, (margin / (margin - high_margin)).nan_to_num(1).clamp(0, 1))
+            share = share * (1 + self.overshoot)
+            worthwhile = answer.fooled & (high - share > 0.01 * whole)
+            if not worthwhile.any():
+                return
+            fooled, found = search.query(before.lerp(after, per_image(share, after)), where=worthwhile)
+            short = worthwhile & ~fooled
+            low, margin = torch.where(short, share, low), torch.where(short, found, margin)
+            high, high_margin = torch.where(fooled, share, high), torch.where(fooled, found, high_margin)
+
+
+def _leads(logits: Tensor, goal: Goal, count: int) -> Tensor:
+    return logits.gather(1, goal.rivals(logits.detach(), count)) - logits.gather(1, goal.labels[:, None])

@@ -4,12 +4,17 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import margin
-from keyfold.core.search import Search
-from keyfold.core.threats import TINY, feasible, l2_size, unit
+from keyfold.core.losses import log_odds, margin
+from keyfold.core.search import Probe, Search
+from keyfold.core.threats import L0, TINY, feasible, l2_size, unit
+
+_MOMENTUM = {"linf": 0.4, "l2": 0.2, "l0": 0.9}
+_OPENING = 0.16
+_HURRY = 4
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class FMN(Attack):
     """The fast minimum-norm attack (Pintor et al., 2021). L∞, L2 and L0.
 
     `step_size` is the first step, as a share of the change so far, so one value suits every image size and model.
+    L0 takes no steps: it sets the pixels that the recent gradients favour to 0 or 1.
     With `give_up`, an image that has stopped improving goes through the rest of the schedule faster.
 
         kf.attack(model, x, y, kf.L2(), FMN())
@@ -31,40 +37,48 @@ class FMN(Attack):
 
     def run(self, search: Search) -> None:
         threat, rows = search.threat, search.begin()
-        sparse, widest = threat.norm == "l0", threat.widest(search.origin.shape[1:])
+        sparse = threat.norm == "l0"
         rows.point = search.origin if search.start is None else search.start
-        rows.radius, rows.phase = threat.size(rows.point - search.origin), search.full(0)
-        rows.idle = search.full(0)
-        for _ in range(self.steps):
+        rows.radius, rows.heading = threat.size(rows.point - search.origin), torch.zeros_like(rows.point)
+        rows.phase, rows.idle = search.full(0), search.full(0)
+        for step in range(self.steps):
             before = search.nearest
-            probe = search.gradient(rows.point, margin)
+            # Cross-entropy draws on every wrong class, so it finds the nearest boundary more often than the margin.
+            probe = search.gradient(rows.point, log_odds if step < _OPENING * self.steps else margin)
             nearest, gradient = search.nearest, feasible(probe.gradient, rows.point)
             cooling = (1 + torch.cos(math.pi * rows.phase)) / 2
-            rate = 0.001 + (0.2 if sparse else 0.05) * cooling
+            size = threat.size(rows.point - search.origin)
+            rows.radius = self._radius(search, rows.radius, size, probe, threat.slope(gradient), cooling)
+            rows.heading = rows.heading.lerp(unit(probe.gradient if sparse else gradient), 1 - _MOMENTUM[threat.norm])
 
-            to_boundary = probe.margin.abs() / threat.slope(gradient).clamp_min(TINY)
-            guess = threat.size(rows.point - search.origin) + to_boundary
-            wider = torch.where(
-                nearest.isfinite(), rows.radius * (1 + rate), torch.fmax(guess, rows.radius) * (1 + rate)
-            )
-            narrower = torch.minimum(rows.radius * (1 - rate), nearest)
-            if sparse:
-                wider = torch.where(nearest.isfinite(), torch.minimum(wider.ceil(), nearest - 1), wider.ceil())
-                narrower = narrower.ceil() - 1
-            rows.radius = torch.where(probe.fooled, narrower, wider).clamp(float(sparse), widest)
-
-            size = self.step_size * (0.01 + cooling)
-            if sparse:
-                step = per_image(0.3 + 3 * size, gradient) * threat.steepest(gradient, rows.point)
-            elif threat.norm == "l2":
-                step = per_image(torch.fmax(size * rows.radius, to_boundary * ~nearest.isfinite() * 1.05), gradient)
-                step = step * unit(gradient)
+            if isinstance(threat, L0):
+                rows.point = threat.best_corner(
+                    search.origin, rows.heading, rows.point, 0.3 * (1.05 - cooling), rows.radius
+                )
             else:
-                step = per_image(size * rows.radius * l2_size(gradient.sign()), gradient) * unit(gradient)
-            rows.point = threat.project(search.origin, rows.point + step, rows.radius)
+                length = self.step_size * (0.01 + cooling) * rows.radius
+                if threat.norm == "l2":
+                    length = torch.fmax(length, 1.05 * (rows.radius - size) * ~nearest.isfinite())
+                else:
+                    length = 2 * length * l2_size(gradient.sign())
+                moved = rows.point + per_image(length, gradient) * unit(rows.heading)
+                rows.point = threat.project(search.origin, moved, rows.radius)
 
-            rows.idle = torch.where(nearest.isfinite() & (nearest > before * 0.99), rows.idle + 1, 0)
-            hurry = (rows.idle > self.steps / 25) & (self.give_up and not sparse)
-            rows.phase = rows.phase + torch.where(hurry, 3, 1) / self.steps
+            rows.idle = torch.where(nearest.isfinite() & (nearest > before * 0.98), rows.idle + 1, 0)
+            hurry = (rows.idle > self.steps / 40) & self.give_up
+            rows.phase = rows.phase + torch.where(hurry, _HURRY, 1) / self.steps
             if not search.retire((rows.phase >= 1) | (nearest <= float(sparse))):
                 return
+
+    @staticmethod
+    def _radius(search: Search, radius: Tensor, size: Tensor, probe: Probe, slope: Tensor, cooling: Tensor) -> Tensor:
+        """Shrink the ball after a success and widen it after a failure, faster when the boundary is far away."""
+        nearest, sparse = search.nearest, search.threat.norm == "l0"
+        rate = 0.001 + (0.2 if sparse else 0.08) * cooling
+        to_boundary = probe.margin.abs() / slope.clamp_min(TINY)
+        wider = torch.where(nearest.isfinite(), radius, torch.fmax(size + to_boundary, radius)) * (1 + rate)
+        narrower = torch.minimum(radius * (1 - rate), nearest).fmin((size - to_boundary / 2).clamp_min(0.6 * size))
+        if sparse:
+            wider, narrower = torch.minimum(wider.ceil(), nearest - 1), narrower.ceil() - 1
+        widest = search.threat.widest(search.origin.shape[1:])
+        return torch.where(probe.fooled, narrower, wider).clamp(float(sparse), widest)

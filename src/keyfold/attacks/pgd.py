@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from keyfold.attacks.base import Attack, out_of_reach
+from keyfold.attacks.base import Attack
+from keyfold.attacks.giving_up import Patience
 from keyfold.core.images import per_image
 from keyfold.core.losses import LOSSES, LossName
 from keyfold.core.search import Search
 from keyfold.core.threats import TINY
+
+_PATIENCE = Patience(window=2, reserve=0.15)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class PGD(Attack):
 
     def run(self, search: Search) -> None:
         threat, loss = search.threat, LOSSES[self.loss]
-        give_up = self.give_up and search.stop_early and search.oracle.draws == 1
+        give_up = self.give_up and threat.norm != "l0"
         for restart in range(self.restarts):
             rows = search.begin()
             if not len(search):
@@ -47,15 +50,17 @@ class PGD(Attack):
                 rows.point = search.origin
             rows.velocity = torch.zeros_like(rows.point)
             for step in range(self.steps):
-                # A single step's result is the step, so its starting point is no candidate.
-                probe = search.gradient(rows.point, loss, offer=self.steps > 1)
-                direction = probe.gradient
+                # In training, a single step's result is the step, so its starting point is no candidate.
+                probe = search.gradient(rows.point, loss, offer=self.steps > 1 or search.stop_early)
+                direction, hopeless = probe.gradient, None
+                if give_up:
+                    margin = probe.margin if self.loss == "ce" else -probe.loss
+                    hopeless = _PATIENCE.exhausted(search, rows, margin, step, self.steps, probe.gradient)
                 if self.momentum:
                     scale = per_image(direction.abs().mean((1, 2, 3)).clamp_min(TINY), direction)
                     direction = rows.velocity = self.momentum * rows.velocity + direction / scale
                 moved = rows.point.add(threat.steepest(direction, rows.point), alpha=self._size(search, step))
                 rows.point = threat.project(search.origin, moved)
-                hopeless = out_of_reach(rows, probe.margin, step, self.steps, 3, 0.1) if give_up else None
                 if not search.retire(hopeless):
                     break
             else:
@@ -83,6 +88,7 @@ class IFGSM(Attack):
     step_size: float | None = None
 
     norms = ("linf", "l2")
+    starts_clean = True
 
     def run(self, search: Search) -> None:
         size = 1.25 * search.threat.radius / self.steps if self.step_size is None else self.step_size
@@ -94,6 +100,7 @@ class FGSM(Attack):
     """The fast gradient method (Goodfellow et al., 2015): one step of the whole budget. L∞ and L2."""
 
     norms = ("linf", "l2")
+    starts_clean = True
 
     def run(self, search: Search) -> None:
         IFGSM(1, search.threat.radius).run(search)

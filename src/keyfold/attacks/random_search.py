@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from keyfold.attacks.base import Attack, out_of_reach
+from keyfold.attacks.base import Attack
+from keyfold.attacks.giving_up import Patience
 from keyfold.core.images import per_image
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
@@ -27,15 +28,15 @@ class _RandomSearch(Attack):
 
     def run(self, search: Search) -> None:
         rows, steps = search.begin(), self.queries // search.repeats
-        give_up = self.give_up and search.stop_early and search.repeats == 1
+        patience = Patience(window=max(50, steps // 25), reserve=0.1)
         if not steps:
             return
         rows.state = self._first(search)
         rows.margin = search.query(self._render(search, rows.state)).margin
         hopeless = None
         for step in range(steps - 1):
-            if give_up:
-                hopeless = out_of_reach(rows, rows.margin, step, steps, max(50, steps // 25), 0.1)
+            if self.give_up:
+                hopeless = patience.exhausted(search, rows, rows.margin, step, steps, None)
             if not search.retire(hopeless):
                 return
             halvings = sum(step / steps > share for share in _HALVINGS)

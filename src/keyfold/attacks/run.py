@@ -21,7 +21,6 @@ from keyfold.core.seeds import derive_seed, fresh_seed, generator_for, seed_glob
 from keyfold.core.threats import Threat, parse_threat
 from keyfold.core.victim import Model
 
-_SHARD_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
 _WORTH_TUNING = 16
 
 
@@ -97,7 +96,8 @@ def attack(
 
 def shard_size(images: Tensor, device: torch.device) -> int:
     """Return how many images one search holds at a time, which bounds its memory."""
-    return max(16, _SHARD_VALUES.get(device.type, 1 << 20) // math.prod(images.shape[1:]))
+    most, values = (512, 1 << 20) if device.type == "cpu" else (1 << 15, 1 << 25)
+    return max(16, min(most, values // math.prod(images.shape[1:])))
 
 
 def run_attack(
@@ -115,6 +115,7 @@ def run_attack(
     """Do what `attack` does, with checked inputs and an oracle that is open already."""
     check_fit(method, threat, oracle.access, targeted=goal.targets is not None)
     eight_bit |= oracle.victim.eight_bit
+    screen = stop_early and not (method.starts_clean and oracle.exact and start is None)
     count, size, home = len(images), shard_size(images, oracle.device), images.device
     result = AttackResult(
         torch.empty(images.shape, device=home),
@@ -129,9 +130,7 @@ def run_attack(
             if eight_bit and ((origin * 255).round() / 255 - origin).abs().max() > 1e-6:
                 raise DataError("8-bit examples need 8-bit images: pass uint8, or floats that are multiples of 1/255")
             seed_globals(derive_seed(shard_seed, "model"), oracle.device)
-            pending = (
-                oracle.hit_rate(origin, aim) <= 0.5 if stop_early else torch.ones_like(aim.labels, dtype=torch.bool)
-            )
+            pending = oracle.hit_rate(origin, aim) <= 0.5 if screen else torch.ones_like(aim.labels, dtype=torch.bool)
             found, queries = origin.clone(), torch.zeros_like(aim.labels)
             if threat.radius and pending.any():
                 search = Search(
@@ -150,7 +149,8 @@ def run_attack(
             distance = threat.size(found - origin)
             success = threat.allows(distance) & (oracle.hit_rate(found, aim, plain=True) > 0.5)
             result.images[shard], result.success[shard] = found, success
-            result.distance[shard], result.queries[shard] = distance, queries
+            result.distance[shard] = distance
+            result.queries[shard] = queries if screen else queries * ~(success & (distance == 0) & stop_early)
             advance(len(origin))
     return result
 

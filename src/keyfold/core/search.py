@@ -124,7 +124,7 @@ class Search:
         logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
         self.queries[self._index] += self.oracle.draws
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
-        fooled = margin < -self._slack(logits)
+        fooled = self.goal.met(logits.argmax(1)) & (margin <= -self._slack(logits))
         if offer:
             fooled = self._offer_from_view(points, fooled, margin)
         return Probe(logits, values, gradient, margin, fooled)

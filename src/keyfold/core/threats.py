@@ -209,6 +209,18 @@ class L0(Threat):
         points = points.clamp(0, 1)
         return torch.where(self.largest((points - origin).square().sum(1, keepdim=True), radius), points, origin)
 
+    def best_corner(
+        self, origin: Tensor, gradient: Tensor, held: Tensor, loyalty: Radius, radius: Radius | None = None
+    ) -> Tensor:
+        """Return the image that gains the most on a linear function: `radius` pixels, each plane at 0 or 1.
+
+        A pixel that is changed in `held` counts for more by the share `loyalty`, which lets a search settle.
+        """
+        extreme = (gradient > 0).to(origin.dtype)
+        gain = (gradient * (extreme - origin)).sum(1, keepdim=True)
+        gain = gain * (1 + _spread(loyalty, gain) * (held != origin).any(1, keepdim=True))
+        return torch.where(self.largest(gain, radius) & (gain > 0), extreme, origin)
+
     def largest(self, weight: Tensor, radius: Radius | None = None) -> Tensor:
         """Mark the `radius` pixels of greatest `weight` (N×1×H×W) in each image."""
         count = self.radius if radius is None else radius

@@ -16,7 +16,7 @@ Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
 
 _PIXEL_PLANES = 4
-_CPU_CHUNK_BYTES = 12 << 20
+_CPU_CHUNK_BYTES = 9 << 20
 _GPU_CHUNK_BYTES = 2 << 30
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
