@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from keyfold.data import load_data as load_data
     from keyfold.defence import Key as Key
     from keyfold.evaluation.auditor import audit as audit
-    from keyfold.evaluation.report import Comparison as Comparison
     from keyfold.evaluation.report import Report as Report
     from keyfold.models.bundle import load as load
     from keyfold.models.bundle import save as save
@@ -45,7 +44,7 @@ _HOMES = {
     "data": ("Data", "load_data"),
     "defence": ("Key",),
     "evaluation.auditor": ("audit",),
-    "evaluation.report": ("Comparison", "Report"),
+    "evaluation.report": ("Report",),
     "models.bundle": ("load", "save"),
     "training": ("Classifier", "Recipe", "train"),
     "workers": ("cluster",),

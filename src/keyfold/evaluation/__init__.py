@@ -1,0 +1,1 @@
+"""The audit: its attackers, the checks that doubt them, and the report."""

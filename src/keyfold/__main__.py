@@ -1,0 +1,3 @@
+from keyfold.cli.app import main
+
+main()

@@ -1,0 +1,140 @@
+"""`keyfold audit`."""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from keyfold.cli import options
+
+if TYPE_CHECKING:
+    from keyfold.evaluation.report import Report
+    from keyfold.models.opening import Opened
+
+
+def audit(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=options.MODEL_HELP, show_default=False)],
+    data: options.DataArgument,
+    out: Annotated[Path, Option(help="The folder for report.html and report.json.")] = Path("audit"),
+    threats: options.Threats = None,
+    attackers: Annotated[
+        str | None, Option(help="Of white_box, transfer, score_queries and label_queries, with commas. By default all.")
+    ] = None,
+    effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
+    limit: options.Limit = None,
+    control: Annotated[bool, Option("--control", help="Also audit the same recipe, trained without a key.")] = False,
+    surrogates: Annotated[
+        list[str] | None, Option("--surrogate", help="A model for the transfer attacker. May repeat.")
+    ] = None,
+    fail_under: Annotated[
+        float | None, Option(min=0, max=1, help="Exit with status 1 if any figure is below this fraction.")
+    ] = None,
+    unlabelled: Annotated[
+        bool, Option("--unlabelled", help="DATA is images alone: take the model's predictions as labels.")
+    ] = False,
+    allow_chance: Annotated[bool, Option("--allow-chance", help="Go on if clean accuracy is near chance.")] = False,
+    size: options.Size = None,
+    key: options.KeyFile = None,
+    seed: Annotated[int, Option(help="The attacks' seed.")] = 0,
+    device: options.Device = None,
+    ray: options.Ray = None,
+    arch: options.ArchAgain = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Measure how much accuracy survives each attacker, for one model or several side by side."""
+    from keyfold.core.errors import require
+    from keyfold.core.files import claim_folder
+    from keyfold.core.progress import show_progress
+    from keyfold.evaluation import auditor
+    from keyfold.evaluation.efforts import attackers_named, effort_named
+    from keyfold.evaluation.report import OURS, check_report_folder
+    from keyfold.models.opening import open_model
+    from keyfold.training.recipe import budgeted
+    from keyfold.workers import cluster
+
+    settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
+    threat = threats and budgeted(threats)
+    check_report_folder(out)
+    with show_progress(), cluster(ray, device):
+        statistics: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
+        opened = [open_model(spec, key=key, weights=weights, arch=arch, device=device, **statistics) for spec in models]
+        distinct = len({one.name for one in opened}) == len(opened)
+        named = {one.name if distinct else spec: one.model for spec, one in zip(models, opened, strict=True)}
+        inputs = {one.preprocessing for one in opened if one.preprocessing}
+        require(len(inputs) <= 1, "these models take different images, so audit them one at a time")
+        orders = {one.classes for one in opened if one.classes}
+        require(len(orders) <= 1, "these models have different classes, so audit them one at a time")
+        loaded = load_for(opened, data, size=size, unlabelled=unlabelled)
+        others = [open_model(spec, device=device).model for spec in surrogates or ()]
+        with claim_folder(out, OURS):
+            (out / ".checkpoints").mkdir(mode=0o700, exist_ok=True)
+            report = auditor.audit(
+                named,
+                loaded,
+                threat or None,
+                limit=limit,
+                surrogates=others,
+                control=control,
+                unlabelled=unlabelled,
+                allow_chance=allow_chance,
+                seed=seed,
+                checkpoints=out / ".checkpoints",
+                **settings,
+            )
+            report.save(out)
+            shutil.rmtree(out / ".checkpoints")
+    show(report, out)
+    if fail_under is not None:
+        _gate(report.everyone[: len(named)], fail_under)
+
+
+def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelled: bool) -> Any:
+    """Read `source` as the models take it, leaving out of the test split what any of them was trained on."""
+    import torch
+
+    from keyfold.data import Data, Split, load_data, load_test, read_images
+    from keyfold.data.decoding import shape_of
+    from keyfold.training import Classifier
+
+    preprocessing = next((one.preprocessing for one in opened if one.preprocessing), None)
+    classes = next((one.classes for one in opened if one.classes), None)
+    if unlabelled:
+        images = read_images([source], preprocessing, size=size)[1]
+        split = Split(images, torch.zeros(len(images), dtype=torch.long))
+        return Data(split[:0], split[:0], split, classes or (), shape_of(images))
+    seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
+    read = load_data if seen else load_test
+    return read(
+        source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None
+    )
+
+
+def show(report: "Report", out: Path) -> None:
+    """Print a report's table and findings."""
+    from rich.console import Console
+
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    console.print(report.table())
+    notes = [
+        (one.model, text)
+        for one in report.everyone
+        for text in (*(f"{name} was not run: {why}." for name, why in one.not_run.items()), *map(str, one.findings))
+    ]
+    for text in dict.fromkeys(text for _, text in notes):
+        about = [model for model, same in notes if same == text]
+        console.print(
+            f"- {', '.join(about)}: {text}" if len(about) < len(report.everyone) else f"- {text}", soft_wrap=True
+        )
+    console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
+
+
+def _gate(reports: list["Report"], least: float) -> None:
+    for report in reports:
+        if report.lowest is None or report.lowest[1] < least:
+            found = f"{report.lowest[0]} accuracy is {report.lowest[1]:.1%}" if report.lowest else "no attacker ran"
+            print(f"keyfold: {report.model} fails: {found}, and --fail-under asks for {least:.1%}", file=sys.stderr)
+            raise Exit(1)

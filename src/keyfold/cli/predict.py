@@ -1,0 +1,67 @@
+"""`keyfold predict`."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from keyfold.cli import options
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a file or class name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def predict(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.", show_default=False)],
+    images: Annotated[list[Path], Argument(help="Image files, and folders of them.", show_default=False)],
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    key: options.KeyFile = None,
+    device: options.Device = None,
+    arch: options.ArchAgain = None,
+) -> None:
+    """Classify image files."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from keyfold.core.errors import require
+    from keyfold.core.images import REJECTED
+    from keyfold.core.progress import show_progress
+    from keyfold.data import read_images
+    from keyfold.models.bundle import load
+    from keyfold.models.opening import open_architecture
+
+    require(not (as_json and as_csv), "choose one of --json and --csv")
+    classifier = load(model, key, arch=arch and open_architecture(arch, pretrained=False)[0], device=device)
+    with show_progress():
+        paths, pixels = read_images(images, classifier.preprocessing)
+        labels, scores = classifier.predict(pixels)
+    assert scores is not None
+    rows = [
+        {
+            "path": str(path).encode(errors="replace").decode(),
+            "label": None if label == REJECTED else classifier.classes[label],
+            "index": None if label == REJECTED else label,
+            "confidence": round(confidence, 4),
+        }
+        for path, label, confidence in zip(paths, labels.tolist(), scores.softmax(1).amax(1).tolist(), strict=True)
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    elif as_csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
+    else:
+        table = Table("image", "label", "confidence", box=None, pad_edge=False)
+        for row in rows:
+            label = "(rejected)" if row["label"] is None else row["label"]
+            table.add_row(Text(str(row["path"]), overflow="fold"), Text(str(label)), f"{row['confidence']:.0%}")
+        Console(width=None if sys.stdout.isatty() else 10_000).print(table)

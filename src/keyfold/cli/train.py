@@ -1,0 +1,122 @@
+"""`keyfold train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from keyfold.cli import options
+
+
+def _block(text: str, *names: str, panel: str = "KDA's blocks (see docs/kda.md)") -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+
+
+def train(
+    data: options.DataArgument,
+    out: Annotated[Path, Option(help="The folder for the bundle.")] = Path("model"),
+    recipe: Annotated[str, Option(help="robust, kda, dat, pgd or plain.")] = "robust",
+    threats: options.Threats = None,
+    strength: Annotated[
+        float | None, Option(help="Train at this multiple of the budget: lower for clean accuracy, higher for robust.")
+    ] = None,
+    arch: Annotated[
+        str | None,
+        Option(help="tiny, compact (the default), wide, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(min=1, help="By default it follows the recipe and the size of the data.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any field of the recipe, such as flip=true.")
+    ] = None,
+    size: options.Size = None,
+    key: options.KeyFile = None,
+    seed: Annotated[
+        int | None, Option(help="Makes the run repeatable, also for an attacker. By default secret.")
+    ] = None,
+    device: options.Device = None,
+    ray: options.Ray = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is in the folder already.")] = False,
+    channels: Annotated[int | None, _block("The number of keyed channels, with any recipe.")] = None,
+    classifiers: Annotated[int | None, _block("The number of networks in each channel.")] = None,
+    filter: Annotated[str | None, _block("none, outliers, median, mean or autoencoder.")] = None,
+    transforms: Annotated[
+        list[str] | None, _block("identity, dct, dft, dwt, projection or learnable. May repeat.", "--transform")
+    ] = None,
+    scramblers: Annotated[
+        list[str] | None,
+        _block(
+            "flips, secret-bands, permutation, sampling, noise or none, as flips:bands=VH,amount=0.5. May repeat.",
+            "--scramble",
+        ),
+    ] = None,
+    select: Annotated[int | None, _block("Let only so many networks answer, chosen by the key.")] = None,
+    fresh: Annotated[bool, _block("Choose them afresh for each query.", "--fresh")] = False,
+    aggregation: Annotated[str | None, _block("probabilities, logits, vote or learned.")] = None,
+    joint_epochs: Annotated[int | None, _block("Then tune all networks together for so many epochs.")] = None,
+    reject: Annotated[float | None, _block("The share of clean images that the model may decline, as 0.02.")] = None,
+    noise: Annotated[float | None, _block("The deviation of fresh noise on each query, as 0.05.")] = None,
+    examples: Annotated[
+        list[str] | None, _block("An attack, as fgsm:count=1000 or cw:threat=l2,confidence=5. May repeat.", panel="DAT")
+    ] = None,
+    local: Annotated[list[str] | None, _block("The network of a local model. May repeat.", panel="DAT")] = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Train a hardened classifier and save it as a bundle. Run it again to go on after an interruption."""
+    from keyfold.cli.blocks import settings_in, with_blocks, with_examples
+    from keyfold.core.errors import require
+    from keyfold.core.files import check_folder
+    from keyfold.core.progress import note, show_progress
+    from keyfold.data import load_data
+    from keyfold.models.architecture import is_architecture
+    from keyfold.models.bundle import OURS
+    from keyfold.models.opening import open_architecture
+    from keyfold.models.resumable import train_bundle
+    from keyfold.training import recipe_for
+    from keyfold.training.trainer import Arch, plan_training
+    from keyfold.workers import cluster
+
+    require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
+    chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs)
+    layout = with_blocks(
+        chosen.layout,
+        channels=channels,
+        classifiers=classifiers,
+        filter=filter,
+        transforms=transforms,
+        scramblers=scramblers,
+        select=select,
+        fresh=fresh,
+        aggregation=aggregation,
+        reject=reject,
+        noise=noise,
+    )
+    chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
+    check_folder(out, OURS)
+    with show_progress(), cluster(ray, device):
+        network: Arch = arch
+        preprocessing = None
+        if arch and is_architecture(arch):
+            network, preprocessing = open_architecture(
+                arch, weights=weights, mean=options.numbers(mean), std=options.numbers(std)
+            )
+        else:
+            require(not (weights or mean or std), "--weights, --mean and --std need an --arch of your own")
+        plan = plan_training(load_data(data, size=size, preprocessing=preprocessing), chosen, arch=network)
+        if not threats:
+            note(f"No --threat was given, so it is {chosen.threats[0]}.")
+        count, settled = len(plan.data.train), plan.recipe
+        note(f"Training '{settled.name}' with {settled.arch} on {count:,} images for {settled.epochs} epochs.")
+        model = train_bundle(plan, out, key=key, seed=seed, device=device, overwrite=overwrite)
+    print(f"Saved the model in {out}.")
+    if len(val := plan.data.val):
+        right = model.predict(val.images).labels == val.labels
+        print(f"Clean accuracy on {len(val):,} validation images: {float(right.float().mean()):.1%}")
+    print(
+        f"To learn how robust it is: keyfold audit {out} {data}"
+        + (f" --arch {arch}" if preprocessing or network is not arch else "")
+        + (f" --key {key}" if key else "")
+    )

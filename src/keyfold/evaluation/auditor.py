@@ -1,0 +1,159 @@
+"""`audit`: from a model and its data to a report."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from keyfold.attacks.run import shard_size
+from keyfold.core.checkpoints import Checkpoints
+from keyfold.core.errors import DataError, require
+from keyfold.core.files import PathLike
+from keyfold.core.oracle import Access
+from keyfold.core.progress import note, progress
+from keyfold.core.victim import Model
+from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
+from keyfold.evaluation.report import Report
+from keyfold.evaluation.shards import Brief, ShardResult, audit_shard
+from keyfold.evaluation.subject import Subject, meet
+from keyfold.evaluation.surrogates import Surrogates, lack_of_data, train_control, train_surrogates
+from keyfold.evaluation.tally import tally
+from keyfold.models.identity import digest_of
+from keyfold.training import Classifier
+from keyfold.training.recipe import Threats, budgeted
+from keyfold.workers import spread
+
+_LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
+_ORDER = ("white_box", "transfer", "label_queries", "score_queries", "without_key")
+
+
+def audit(
+    model: Model | Mapping[str, Model],
+    data: Any,
+    threat: Threats | None = None,
+    *,
+    attackers: str | Sequence[str] | None = None,
+    effort: str = "standard",
+    limit: int | None = None,
+    surrogates: Sequence[Model] = (),
+    control: bool = False,
+    unlabelled: bool = False,
+    allow_chance: bool = False,
+    seed: int = 0,
+    checkpoints: PathLike | None = None,
+) -> Report:
+    """Measure how much of a model's accuracy survives each attacker. The model is left as it was.
+
+    Args:
+        model: Any callable from N×C×H×W images in [0, 1] to logits, or several by name for a side-by-side report.
+        data: `(images, labels)`, a `Data`, or anything that `load_data` reads. The test split is attacked; the
+            training split, if there is one, trains the transfer attacker's surrogates.
+        threat: One threat or several, of which each image counts the worst. By default a keyfold model's own.
+        attackers: Of `white_box`, `transfer`, `score_queries` and `label_queries`; by default all.
+        effort: `"quick"`, `"standard"` or `"thorough"`.
+        limit: Attack only the first so many test images.
+        surrogates: Models for the transfer attacker, in place of those that it would train.
+        control: Beside a keyed model, audit its recipe trained without a key.
+        unlabelled: Take the model's own predictions as the labels. `data` may then be images alone.
+        allow_chance: Go on even if clean accuracy is no better than guessing.
+        seed: The attacks' seed. The same seed gives the same report.
+        checkpoints: A folder in which finished shards are kept, so that an interrupted audit goes on.
+    """
+    models = dict(model) if isinstance(model, Mapping) else {_name_of(model): model}
+    require(models, "at least one model is needed")
+    wanted, level = attackers_named(attackers), effort_named(effort)
+    if threat is None:
+        own = [one for each in models.values() if isinstance(each, Classifier) for one in each.recipe.threats]
+        require(own, "this model states no threat of its own: give one, such as linf:8/255")
+        threat = own
+    threats = budgeted(threat)
+    options: dict[str, Any] = {"limit": limit, "unlabelled": unlabelled, "allow_chance": allow_chance, "seed": seed}
+    subjects = {name: meet(each, data, **options) for name, each in models.items()}
+    if len({subject.data.test.hashes.numpy().tobytes() for subject in subjects.values()}) > 1:
+        raise DataError("these models were trained on different parts of the data, so they share no test set: give one")
+    if control:
+        keyed = {name: each for name, each in models.items() if isinstance(each, Classifier) and each.layout.keyed}
+        require(keyed, "a control is a keyed bundle's recipe without its key, and there is no keyed bundle here")
+        for name, each in keyed.items():
+            if lack := lack_of_data(each, subjects[name].data):
+                raise DataError(f"a control cannot be trained: {lack}")
+            twin = models[f"{name}, no key"] = train_control(each, subjects[name].data, subjects[name].device)
+            subjects[f"{name}, no key"] = meet(twin, subjects[name].data, **options)
+    reports = []
+    for name, each in models.items():
+        started, subject = time.perf_counter(), subjects[name]
+        not_run = _not_run(each, subject, wanted, given_surrogates=bool(surrogates))
+        running = [attacker for attacker in wanted if attacker not in not_run]
+        copyable = isinstance(each, Classifier) and each.seeded and not subject.keyed
+        running += ["white_box"] if copyable and "transfer" in running else []
+        running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
+        made = None
+        if "transfer" in running:
+            made = (
+                Surrogates(tuple(surrogates))
+                if surrogates
+                else train_surrogates(each, subject.data, threats, level, subject.device)
+            )
+        layout = each.layout if isinstance(each, Classifier) else None
+        order = tuple(attacker for attacker in _ORDER if attacker in running)
+        brief = Brief(each, threats, order, level, seed, subject.device, made, layout, subject.keyed)
+        shards = _run_shards(name, brief, subject, checkpoints)
+        report = tally(name, brief, subject, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
+        report.seconds = round(time.perf_counter() - started, 2)
+        reports.append(report)
+    reports[0].compared_with = reports[1:]
+    return reports[0]
+
+
+def _name_of(model: Model) -> str:
+    return model.recipe.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
+
+
+def _not_run(model: Model, subject: Subject, wanted: Sequence[str], *, given_surrogates: bool) -> dict[str, str]:
+    """Return the wanted figures that cannot be measured, each with the reason."""
+    reasons = {
+        "white_box": "the model gives no gradients" if subject.access < Access.GRADIENTS else None,
+        "transfer": None if given_surrogates else lack_of_data(model, subject.data),
+        "score_queries": None if subject.shows_scores else "the model shows no scores",
+    }
+    not_run = {attacker: reason for attacker in wanted if (reason := reasons.get(attacker))}
+    parts = [part for part in CARRIED["without_key"] if part in ATTACKERS]
+    missing = [part for part in parts if part not in wanted or part in not_run]
+    if missing and any(part in wanted for part in parts):
+        not_run["without_key"] = f"it needs {' and '.join(missing)}"
+    return not_run
+
+
+def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | None) -> list[ShardResult]:
+    test = subject.data.test
+    size = min(_LARGEST_SHARD.get(brief.device.type, 500), shard_size(test.images, brief.device))
+    kept = _checkpoints(brief, subject, folder)
+    results: dict[int, ShardResult] = {}
+    for first in range(0, len(test), size):
+        if saved := kept.read(f"shard {first}"):
+            results[first] = ShardResult.model_validate_json(saved["json"].numpy().tobytes())
+    if results:
+        note(f"Going on with the audit of {name}: {len(results)} shards are done already.")
+    jobs = [(first, test[first : first + size]) for first in range(0, len(test), size) if first not in results]
+    with progress(f"Auditing {name}", len(test)) as advance:
+        advance(sum(len(result.right) for result in results.values()))
+        for number, result in spread(audit_shard, brief, jobs, brief.device):
+            first = jobs[number][0]
+            content = bytearray(result.model_dump_json().encode())
+            kept.write(f"shard {first}", {"json": torch.frombuffer(content, dtype=torch.uint8)})
+            results[first] = result
+            advance(len(result.right))
+    return [results[first] for first in sorted(results)]
+
+
+def _checkpoints(brief: Brief, subject: Subject, folder: PathLike | None) -> Checkpoints:
+    """Return a place for this model, data and settings alone, or none if they cannot be told from others."""
+    others = (*brief.surrogates.alike, *brief.surrogates.plain) if brief.surrogates else ()
+    if folder is None or subject.identity is None or not all(isinstance(other, nn.Module) for other in others):
+        return Checkpoints()
+    settings = (brief.threats, brief.attackers, brief.effort, brief.seed, brief.device.type)
+    place = Path(folder) / digest_of(subject.identity, subject.data.test.fingerprint, settings, *others)
+    return Checkpoints(place)

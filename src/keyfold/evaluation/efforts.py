@@ -1,0 +1,74 @@
+"""The attackers, and how hard each tries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from keyfold.core.errors import require
+
+ATTACKERS = {
+    "white_box": "has the weights and the key",
+    "transfer": "knows the network, recipe and data, but not the weights or the key",
+    "score_queries": "can ask for scores",
+    "label_queries": "can ask for labels",
+}
+FIGURES = ATTACKERS | {"without_key": "knows the recipe and data and can ask for labels, as of a served model"}
+
+CARRIED = {
+    "white_box": ("white_box", "transfer", "score_queries", "label_queries", "without_key"),
+    "transfer": ("transfer",),
+    "score_queries": ("score_queries", "label_queries"),
+    "label_queries": ("label_queries",),
+    "without_key": ("transfer", "label_queries", "without_key"),
+}
+"""Whose breaks count in each figure."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The audit's whole schedule follows from these numbers."""
+
+    name: str
+    queries: int
+    """What a query attacker may spend on one image."""
+    short: int
+    """The steps of a gradient attack that every image gets."""
+    long: int
+    """The steps of one that only close calls get."""
+    rivals: int
+    """The wrong classes that every image is aimed at. Close calls get three times as many."""
+    close: float
+    """An image is a close call if the margin left is below this share of the margin that was taken away."""
+    rounds: int
+    """How often the close calls are tried, as long as each round breaks some."""
+    look_alikes: int
+    """The fewest networks that are trained with the model's own recipe."""
+
+
+EFFORTS = {
+    effort.name: effort
+    for effort in (
+        Effort("quick", queries=200, short=10, long=30, rivals=2, close=0.15, rounds=1, look_alikes=1),
+        Effort("standard", queries=2000, short=20, long=100, rivals=3, close=0.25, rounds=4, look_alikes=2),
+        Effort("thorough", queries=10000, short=100, long=200, rivals=9, close=1.0, rounds=8, look_alikes=4),
+    )
+}
+
+
+def effort_named(name: str) -> Effort:
+    """Return the effort called `name`."""
+    require(name in EFFORTS, f"there is no effort '{name}'; choose from {', '.join(EFFORTS)}")
+    return EFFORTS[name]
+
+
+def attackers_named(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Read a list or comma-separated string of attackers. `without_key` means both its parts, and `None` all."""
+    if names is None:
+        return tuple(ATTACKERS)
+    wanted = {
+        name.strip().lower().replace("-", "_") for name in (names.split(",") if isinstance(names, str) else names)
+    }
+    for name in sorted(wanted):
+        require(name in FIGURES, f"there is no attacker '{name}'; choose from {', '.join(FIGURES)}")
+    require(wanted, f"at least one attacker is needed: {', '.join(FIGURES)}")
+    wanted |= set(CARRIED["without_key"]) if "without_key" in wanted else set()
+    return tuple(name for name in ATTACKERS if name in wanted)

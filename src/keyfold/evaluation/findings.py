@@ -1,0 +1,54 @@
+"""What a reader should know before trusting the figures, in plain words."""
+
+from collections.abc import Mapping
+
+from keyfold.core.oracle import VERDICT_DRAWS
+from keyfold.evaluation.report import Finding
+from keyfold.evaluation.subject import Subject
+
+ENOUGH_IMAGES = 400
+
+_DOUBTS = {
+    "dead_gradients": "Gradients were zero or NaN on {count} of the images, so the model masks them.",
+    "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
+    "That is a sign of masked gradients, not of robustness.",
+    "queries_win": "Query attacks broke {count} of the images that had resisted gradient attacks, "
+    "so gradients alone would overrate this model. Every image that was left got the query attack.",
+    "transfer_wins": "Transferred examples broke {count} of the images that had resisted the white-box attacks. "
+    "They count in the white-box figure, which may still be too high: try the thorough effort.",
+}
+
+
+def findings(subject: Subject, doubts: Mapping[str, int], *, copyable: bool, unlabelled: bool) -> list[Finding]:
+    """Return the findings, given for each kind of doubt how many images raised it."""
+    found = {kind: text.format(count=doubts[kind]) for kind, text in _DOUBTS.items() if doubts.get(kind)}
+    if "escalated" in doubts:
+        found["escalated"] = (
+            "The audit escalated to straight-through and smoothed gradients and to random search, "
+            f"which broke {doubts['escalated']} more. An attack made for this model could break more still."
+        )
+    if subject.randomised:
+        found["randomised"] = (
+            f"The model is randomised. Gradients were averaged, and each figure is the mean of {VERDICT_DRAWS} fresh "
+            "draws. An attacker can resubmit an image, so the worst of those draws stands beside it."
+        )
+    if subject.probabilities:
+        found["softmax"] = (
+            "The model returns probabilities, not logits. It was attacked through the logits behind them."
+        )
+    if (count := len(subject.data.test)) < ENOUGH_IMAGES:
+        found["few_images"] = (
+            f"With only {count} images, a figure can be off by {min(100, 98 / count**0.5):.0f} points. "
+            f"Audit {ENOUGH_IMAGES} or more before you rely on it."
+        )
+    if copyable:
+        found["seeded"] = (
+            "The model has no key and was trained with a chosen seed, so anyone who guesses the seed can retrain it "
+            "exactly. Its white-box breaks therefore count under transfer too."
+        )
+    if unlabelled:
+        found["unlabelled"] = (
+            "The images have no labels, so the model's own predictions stand in for them. "
+            "The figures say how often its answer stays the same, not how often it is right."
+        )
+    return [Finding(kind=kind, text=text) for kind, text in found.items()]

@@ -1,0 +1,44 @@
+"""An audit as one HTML file."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
+
+from keyfold.evaluation.efforts import FIGURES
+from keyfold.evaluation.pages import data_uri, render, styled
+from keyfold.evaluation.report import Report
+
+_LONGEST_LEGEND = 32
+
+
+def _chart(lines: Mapping[str, Sequence[tuple[float, float]]], across: str, up: str, *, log: bool = False) -> str:
+    with styled() as figure:
+        axes = figure.subplots()
+        drawn = [axes.plot(*zip(*points, strict=True), marker="" if log else "o")[0] for points in lines.values()]
+        axes.set(xlabel=across, ylabel=up, ylim=(-0.02, 1.02), xscale="log" if log else "linear")
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.4g}" if not log else "{x:,.0f}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        # The chart's font has few scripts; the tables give each name in full.
+        axes.legend(drawn, [name.encode("latin-1", "replace").decode("latin-1")[-_LONGEST_LEGEND:] for name in lines])
+        return data_uri(figure)
+
+
+def audit_page(report: Report) -> str:
+    """Return the self-contained page of `report` and the reports that it is compared with."""
+    everyone = report.everyone
+    budgets = {
+        threat: _chart(lines, f"budget ({threat.partition(':')[0]})", "accuracy")
+        for threat in report.threats
+        if (lines := {one.model: one.accuracy_by_budget[threat] for one in everyone if one.accuracy_by_budget})
+    }
+    queries = {
+        attacker: _chart(curves, "queries an image", "images broken", log=True)
+        for attacker in FIGURES
+        if (
+            curves := {
+                one.model: one.success_by_queries[attacker] for one in everyone if attacker in one.success_by_queries
+            }
+        )
+    }
+    return render("keyfold.evaluation", "audit.html", report=report, knows=FIGURES, budgets=budgets, queries=queries)

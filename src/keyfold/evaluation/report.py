@@ -1,0 +1,134 @@
+"""The result of an audit. Its fields are the keys of `report.json`; every accuracy is a fraction."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+from rich.table import Table
+from rich.text import Text
+
+from keyfold.core.errors import OutputError
+from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
+from keyfold.evaluation.efforts import FIGURES
+from keyfold.evaluation.shards import Picture
+from keyfold.evaluation.trial import Run
+
+OURS = ("report.json", "report.html", ".checkpoints")
+"""What an audit's folder may hold."""
+
+
+class Finding(BaseModel):
+    """A reason to doubt or qualify the figures. `kind` is stable; `text` is for people."""
+
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class ClassRow(BaseModel):
+    """The `accuracy`, clean and under each attacker, on the `images` of one class."""
+
+    label: int
+    images: int
+    accuracy: dict[str, float]
+
+
+class PerImage(BaseModel):
+    """One entry for each test image. An outcome is 1 or 0, or for a randomised model the share of draws."""
+
+    label: list[int]
+    clean: list[float]
+    robust: dict[str, list[float]]
+    broken_by: dict[str, list[str | None]]
+
+
+class Report(BaseModel):
+    """What `audit` returns. It holds nothing of the key, so it can be shared."""
+
+    report_format: Literal[1] = 1
+    model: str
+    keyed: bool
+    images: int
+    threats: list[str]
+    clean_accuracy: float
+    robust_accuracy: dict[str, float | None]
+    """By attacker: the share of all images that are right and unbroken under every threat, or `None` if not run."""
+    not_run: dict[str, str]
+    """Why each `None` above is one."""
+    intervals: dict[str, tuple[float, float]]
+    """The 95% interval of `"clean"` and of each attacker's figure."""
+    worst_draw: dict[str, float]
+    """For a randomised model, the share of images that held on every draw."""
+    by_threat: dict[str, dict[str, float]]
+    findings: list[Finding]
+    effort: str
+    queries: int
+    """What each query attack could spend on one image under one threat."""
+    seed: int
+    seconds: float = 0.0
+    versions: dict[str, str]
+    curve_images: int = Field(repr=False)
+    accuracy_by_budget: dict[str, list[tuple[float, float]]] = Field(repr=False)
+    """By threat, on the first `curve_images`. Off the threat's own budget one short attack runs: an upper bound."""
+    success_by_queries: dict[str, list[tuple[int, float]]] = Field(repr=False)
+    classes: list[str] = Field(repr=False)
+    per_class: list[ClassRow] = Field(repr=False)
+    attacks: list[Run] = Field(repr=False)
+    per_image: PerImage = Field(repr=False)
+    pictures: list[Picture] = Field(repr=False, exclude=True, default_factory=list)
+    compared_with: list["Report"] = Field(default_factory=list)
+    """The other models of a side-by-side audit."""
+
+    @property
+    def everyone(self) -> list["Report"]:
+        """This report and those that it is compared with."""
+        return [self, *self.compared_with]
+
+    @property
+    def figures(self) -> list[str]:
+        """The attackers that any model of this audit has an entry for."""
+        return [figure for figure in FIGURES if any(figure in report.robust_accuracy for report in self.everyone)]
+
+    @property
+    def lowest(self) -> tuple[str, float] | None:
+        """The attacker who left the least accuracy, and that accuracy."""
+        measured = [(name, value) for name, value in self.robust_accuracy.items() if value is not None]
+        return min(measured, key=lambda pair: pair[1], default=None)
+
+    def table(self) -> Table:
+        """Return the figures, for `rich` to print."""
+        title = f"Accuracy on {self.images:,} images, {' and '.join(self.threats)}"
+        table = Table("", title=title, title_justify="left", min_width=len(title), box=None, pad_edge=False)
+        for report in self.everyone:
+            table.add_column(Text(report.model), justify="right", overflow="fold")
+        for figure in ("clean", *self.figures):
+            table.add_row(figure, *(report.cell(figure) for report in self.everyone))
+        return table
+
+    def cell(self, figure: str) -> str:
+        """Return `"clean"` or an attacker's figure as text."""
+        value = self.clean_accuracy if figure == "clean" else self.robust_accuracy.get(figure)
+        if value is None:
+            return "not run"
+        return f"{value:.1%}" + (f" (worst {self.worst_draw[figure]:.1%})" if self.worst_draw else "")
+
+    def save(self, path: PathLike) -> None:
+        """Write `report.json` and `report.html` into the folder `path`, in place of an earlier report."""
+        from keyfold.evaluation.page import audit_page  # matplotlib is slow to import
+
+        folder = Path(path)
+        check_report_folder(folder)
+        page = audit_page(self)
+        with claim_folder(folder, OURS):
+            write_atomic(folder / "report.json", self.model_dump_json(indent=1).encode() + b"\n")
+            write_atomic(folder / "report.html", page.encode())
+
+
+def check_report_folder(folder: Path) -> None:
+    """Raise `OutputError` unless `folder` is new, empty, or holds an audit and nothing else."""
+    check_folder(folder, OURS)
+    for name, mark in (("report.json", b'"report_format"'), ("report.html", b'content="keyfold"')):
+        if (folder / name).exists() and not ((folder / name).is_file() and mark in (folder / name).read_bytes()[:400]):
+            raise OutputError(f"{folder} holds other work ({name}); choose an empty or new folder")

@@ -1,0 +1,160 @@
+"""The audit of one shard of images: the unit of resuming, and of spreading over a cluster."""
+
+import base64
+import io
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from keyfold.core.images import to_float, to_uint8
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import VERDICT_DRAWS, Oracle, consult
+from keyfold.core.seeds import derive_seed, seed_globals
+from keyfold.core.threats import TINY, Threat
+from keyfold.core.victim import Model
+from keyfold.data import Split
+from keyfold.defence import Layout
+from keyfold.evaluation.efforts import Effort
+from keyfold.evaluation.queries import query
+from keyfold.evaluation.surrogates import Surrogates
+from keyfold.evaluation.transfer import transfer
+from keyfold.evaluation.trial import Run, Trial
+from keyfold.evaluation.white_box import WhiteBox
+
+PICTURES = 6
+
+_PICTURE_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What every shard of an audit shares. `attackers` holds only those that can run, in the order that they do."""
+
+    model: Model
+    threats: tuple[Threat, ...]
+    attackers: tuple[str, ...]
+    effort: Effort
+    seed: int
+    device: torch.device
+    surrogates: Surrogates | None
+    layout: Layout | None
+    keyed: bool
+
+
+class Outcome(BaseModel):
+    """One attacker's own result under one threat, for each image."""
+
+    fooled: list[float]
+    """The share of fresh draws on which its example fools the model: 0 or 1 unless the model is randomised."""
+    method: list[str | None]
+    passes: list[int]
+
+
+class Picture(BaseModel):
+    """A broken image: the original, the change stretched to full contrast, and the example, as PNG data URIs."""
+
+    threat: str
+    attacker: str
+    image: int
+    label: int
+    decision: int
+    original: str
+    change: str
+    example: str
+
+
+class ShardResult(BaseModel):
+    """All that an audit keeps of a shard. `outcomes` is by threat, then by attacker."""
+
+    right: list[float]
+    outcomes: dict[str, dict[str, Outcome]]
+    curves: dict[str, list[tuple[float, float]]]
+    runs: list[Run]
+    doubts: dict[str, int]
+    pictures: list[Picture]
+
+
+def rightly_classified(oracle: Oracle, images: Tensor, labels: Tensor) -> Tensor:
+    """Return the share of draws on which each image gets its label. A rejection is a miss."""
+    return oracle.hit_rate(images, Goal(labels, labels), VERDICT_DRAWS, plain=True)
+
+
+def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) -> ShardResult:
+    """Run every attacker under every threat on a shard, given with the number of its first image."""
+    first, split = shard
+    if device != brief.device:  # on a cluster, where the models are this worker's own copies
+        others = (*brief.surrogates.alike, *brief.surrogates.plain) if brief.surrogates else ()
+        for model in (brief.model, *others):
+            if isinstance(model, nn.Module):
+                model.to(device)
+    seed = derive_seed(brief.seed, first)
+    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], doubts={}, pictures=[])
+    doubts: Counter[str] = Counter()
+    with consult(brief.model, split.images, seed) as oracle:
+        images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
+        right = rightly_classified(oracle, images, labels)
+        for threat in brief.threats:
+            trial = Trial(oracle, images, labels, right, threat, brief.effort, derive_seed(seed, str(threat)))
+            for attacker in brief.attackers:
+                if attacker == "white_box":
+                    white_box = WhiteBox(trial)
+                    white_box.run()
+                    if first == 0:
+                        result.curves[str(threat)] = white_box.curve()
+                elif attacker == "transfer":
+                    assert brief.surrogates is not None
+                    transfer(trial, brief.surrogates, brief.layout)
+                else:
+                    query(trial, attacker)
+            result.outcomes[str(threat)] = {attacker: _outcome(trial, attacker) for attacker in brief.attackers}
+            result.pictures += _pictures(trial, first, keyed=brief.keyed)
+            result.runs += trial.runs
+            doubts.update(trial.doubts)
+    result.right, result.doubts = right.tolist(), dict(doubts)
+    return result
+
+
+def _outcome(trial: Trial, attacker: str) -> Outcome:
+    ledger = trial.ledgers[attacker]
+    fooled = ledger.fooled.clamp_min(0)
+    if trial.oracle.randomised:
+        # The draws that picked an example favour it, so it is judged on new ones.
+        seed_globals(derive_seed(trial.seed, "verdict", attacker), trial.oracle.device)
+        fooled = trial.oracle.hit_rate(ledger.examples, Goal(trial.labels), plain=True)
+    return Outcome(fooled=fooled.tolist(), method=ledger.method, passes=ledger.passes.tolist())
+
+
+def _pictures(trial: Trial, first: int, *, keyed: bool) -> list[Picture]:
+    """Picture the first breaks. A white-box example of a keyed model is shaped by the key, so it is never shown."""
+    pictures: dict[int, Picture] = {}
+    for attacker, ledger in reversed(trial.ledgers.items()):
+        rows = ((ledger.fooled > 0.5) & (trial.right > 0.5)).nonzero()[:PICTURES, 0]
+        if (keyed and attacker == "white_box") or not len(rows):
+            continue
+        decisions = trial.oracle.respond(ledger.examples[rows], plain=True).labels
+        for row, decision in zip(rows.tolist(), decisions.tolist(), strict=True):
+            if row not in pictures and len(pictures) < PICTURES:
+                change = ledger.examples[row] - trial.images[row]
+                pictures[row] = Picture(
+                    threat=str(trial.threat),
+                    attacker=attacker,
+                    image=first + row,
+                    label=int(trial.labels[row]),
+                    decision=decision,
+                    original=_png(trial.images[row]),
+                    change=_png(0.5 + change / (2 * change.abs().max().clamp_min(TINY))),
+                    example=_png(ledger.examples[row]),
+                )
+    return list(pictures.values())
+
+
+def _png(image: Tensor) -> str:
+    shown = image.permute(1, 2, 0) if len(image) == 3 else image.mean(0)
+    picture, file = Image.fromarray(to_uint8(shown).cpu().numpy()), io.BytesIO()
+    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    picture.save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

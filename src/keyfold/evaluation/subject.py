@@ -1,0 +1,105 @@
+"""What an audit learns of a model, and which of its test images it takes, before any attack."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.core.errors import DataError, require
+from keyfold.core.images import REJECTED, check_images, check_labels, to_float
+from keyfold.core.oracle import Access, consult
+from keyfold.core.seeds import generator_for
+from keyfold.core.victim import Model
+from keyfold.data import Data, Preprocessing, Split, load_data, load_test
+from keyfold.defence import Ensemble
+from keyfold.models.identity import digest_of
+from keyfold.training import Classifier
+
+_BATCH = 512
+_PROBES = 16
+_CHANCE_IMAGES = 2048
+_FEWEST_FOR_CHANCE = 10
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under audit, and its data. `identity` is `None` if nothing tells this model from another."""
+
+    data: Data
+    device: torch.device
+    access: Access
+    shows_scores: bool
+    randomised: bool
+    probabilities: bool
+    keyed: bool
+    identity: str | None
+
+
+def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
+    if unlabelled and not isinstance(source, Data):
+        images = check_images(next(iter(source)) if isinstance(source, tuple | Split) else source)
+        split = Split(images, torch.zeros(len(images), dtype=torch.long, device=images.device))
+        planes, height, width = images.shape[1:]
+        names = model.classes if isinstance(model, Classifier) else ()
+        return Data(split[:0], split[:0], split, names, Preprocessing(channels=planes, height=height, width=width))
+    if isinstance(source, Tensor) or (isinstance(source, tuple | list) and len(source) == 2 and source[1] is None):
+        raise DataError("the images have no labels: pass (images, labels), or unlabelled=True to use the model's own")
+    if isinstance(model, Classifier) and not unlabelled:
+        return load_data(source, preprocessing=model.preprocessing, classes=model.classes, trained_on=model.trained_on)
+    return source if isinstance(source, Data) else load_test(source)
+
+
+def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int) -> Subject:
+    """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
+    require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
+    data = _test_data(model, source, unlabelled=unlabelled)
+    images, labels = data.test[:limit]
+    if not len(images):
+        raise DataError("there are no test images: the data has none that the model was not trained on")
+    with consult(model, images, seed, tune=False) as oracle:
+        asked = images if unlabelled else images[:_CHANCE_IMAGES]
+        decisions = torch.cat([oracle.respond(to_float(part.to(oracle.device))).labels for part in asked.split(_BATCH)])
+        probes = to_float(images[:_PROBES].to(oracle.device))
+        noise = torch.rand(probes.shape, generator=generator_for(0)).to(oracle.device)
+        # A server's answers cost queries, and it says itself who it is.
+        declared = getattr(model, "identity", None)
+        scores = None if isinstance(declared, str) else oracle.respond(torch.cat([probes, noise])).scores
+        known = declared if isinstance(declared, str) else scores
+        identity = None if known is None else digest_of(known, oracle.victim, getattr(model, "key_check", None))
+        keyed = any(isinstance(part, Ensemble) and part.layout.keyed for part in oracle.victim.modules())
+    decisions = decisions.to(labels.device)
+    count = oracle.classes or max(len(data.classes), int(decisions.max()) + 1, 2)
+    if unlabelled:
+        # A rejected image stays a miss, whichever label it is given.
+        labels = decisions.masked_fill(decisions == REJECTED, 0)
+    else:
+        labels = check_labels(labels, len(images), oracle.classes)
+        _check_classes(data.classes, oracle.classes)
+        if not allow_chance:
+            _check_above_chance(decisions, labels[:_CHANCE_IMAGES], count)
+    names = (*data.classes, *map(str, range(len(data.classes), count)))
+    data = replace(data, test=Split(images, labels), classes=names)
+    shows_scores = oracle.classes is not None
+    return Subject(
+        data, oracle.device, oracle.access, shows_scores, oracle.randomised, oracle.probabilities, keyed, identity
+    )
+
+
+def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:
+    if outputs and len(names) != outputs and not all(name.isdecimal() for name in names):
+        raise DataError(
+            f"the data has {len(names)} named classes and the model has {outputs} unnamed outputs, so they cannot "
+            "be matched: name the class folders by the model's indices"
+        )
+
+
+def _check_above_chance(decisions: Tensor, labels: Tensor, classes: int) -> None:
+    accuracy, chance = float((decisions == labels).float().mean()), 1 / classes
+    if len(labels) >= _FEWEST_FOR_CHANCE and accuracy <= chance + min(0.05, max(chance / 2, 0.02)):
+        raise DataError(
+            f"clean accuracy is {accuracy:.1%} on {len(labels)} images, about chance for {classes} classes, so an "
+            "audit would mean nothing. Likely causes: the network expects standardised input (--mean, --std), its "
+            "weights were not loaded (--weights), the classes are in another order, or the images have the wrong "
+            "size. To go on anyway: --allow-chance"
+        )

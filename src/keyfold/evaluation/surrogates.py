@@ -1,0 +1,79 @@
+"""The models that an attacker who knows the recipe and the data can train, cached between audits."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from keyfold.core.files import cache_folder
+from keyfold.core.progress import note
+from keyfold.core.seeds import derive_seed
+from keyfold.core.threats import Threat
+from keyfold.core.victim import Model
+from keyfold.data import Data
+from keyfold.defence import Key
+from keyfold.evaluation.efforts import Effort
+from keyfold.models.resumable import trained_once
+from keyfold.training import Classifier, Clean
+from keyfold.training.trainer import Plan, plan_training
+
+_STAND_IN_PASSES = 4
+
+
+@dataclass(frozen=True)
+class Surrogates:
+    """Models of the same task: those most `alike` the audited one, and `plain` ones with no defence."""
+
+    alike: tuple[Model, ...]
+    plain: tuple[Model, ...] = ()
+
+
+def lack_of_data(model: Model, data: Data) -> str | None:
+    """Say why `data` cannot train a fair surrogate, if it cannot. A weak one would flatter the model."""
+    count = len(data.train) + len(data.val)
+    if len(data.train) < 2 or len(data.train.labels.unique()) < 2:
+        return "there are no training images for surrogates: give the whole data set, or surrogates of your own"
+    if isinstance(model, Classifier) and 2 * count < len(model.trained_on):
+        return f"the model was trained on {len(model.trained_on):,} images, and surrogates would have only {count:,}"
+    return None
+
+
+def _public(plan: Plan, role: str, number: int, device: torch.device) -> Classifier:
+    """Train with a key and a seed that anyone may know, and that no user's model has."""
+    key = Key(hashlib.sha256(f"keyfold surrogate {number}".encode()).digest()) if plan.recipe.layout.keyed else None
+    return trained_once(plan, cache_folder("surrogates"), key=key, seed=derive_seed(0, role, number), device=device)
+
+
+def train_surrogates(
+    model: Model, data: Data, threats: Sequence[Threat], effort: Effort, device: torch.device
+) -> Surrogates:
+    """Return plain models, and look-alikes under other keys and seeds; for a foreign model, robust stand-ins."""
+    if isinstance(model, Classifier):
+        alike = plan_training(data, model.recipe, arch=model.architecture)
+        plain = plan_training(data, "plain", arch=model.architecture)
+        plain = plan_training(
+            data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
+        )
+    else:
+        alike = plan_training(data, "robust", threats=list(threats), passes=_STAND_IN_PASSES)
+        plain = plan_training(data, "plain")
+    layout = alike.recipe.layout
+    counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)
+    if isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout:
+        counts = counts[0], 0
+    note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")
+    return Surrogates(
+        tuple(_public(alike, "surrogate", number, device) for number in range(counts[0])),
+        tuple(_public(plain, "surrogate", number, device) for number in range(counts[1])),
+    )
+
+
+def train_control(model: Classifier, data: Data, device: torch.device) -> Classifier:
+    """Return the model's own recipe, trained without a key."""
+    plan = plan_training(data, model.recipe, arch=model.architecture, layout=model.layout.unkeyed())
+    control = _public(plan, "control", 0, device)
+    # It stands for a model whose seed is as secret as the audited one's.
+    control.seeded = False
+    return control

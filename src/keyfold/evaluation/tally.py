@@ -1,0 +1,161 @@
+"""From the shards' per-image outcomes to the figures of a report."""
+
+import platform
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import betaincinv
+
+from keyfold import __version__
+from keyfold.evaluation.efforts import CARRIED, FIGURES
+from keyfold.evaluation.findings import findings
+from keyfold.evaluation.report import ClassRow, PerImage, Report
+from keyfold.evaluation.shards import PICTURES, Brief, ShardResult
+from keyfold.evaluation.subject import Subject
+from keyfold.evaluation.white_box import CURVE_IMAGES
+
+Floats = NDArray[np.float64]
+
+_QUERY_POINTS = 24
+
+
+def interval(share: float, count: int) -> tuple[float, float]:
+    """Return the exact 95% interval (Clopper and Pearson) of a `share` of `count` images."""
+    hits = share * count
+    low = float(betaincinv(hits, count - hits + 1, 0.025)) if hits > 0 else 0.0
+    high = float(betaincinv(hits + 1, count - hits, 0.975)) if hits < count else 1.0
+    return low, high
+
+
+class _Outcomes:
+    """The shards, joined: arrays of N images for each threat and attacker."""
+
+    def __init__(self, brief: Brief, shards: Sequence[ShardResult], *, copyable: bool) -> None:
+        self.threats, self.attackers, self.copyable = (
+            [str(threat) for threat in brief.threats],
+            brief.attackers,
+            copyable,
+        )
+        self.right: Floats = np.concatenate([shard.right for shard in shards]).round(4)
+        self.fooled, self.method, self.passes = (
+            {
+                (threat, attacker): np.concatenate(
+                    [getattr(shard.outcomes[threat][attacker], field) for shard in shards]
+                )
+                for threat in self.threats
+                for attacker in self.attackers
+            }
+            for field in ("fooled", "method", "passes")
+        )
+
+    def _sources(self, figure: str, threats: Sequence[str]) -> list[tuple[str, str]]:
+        counted = CARRIED[figure] + (("white_box",) if self.copyable and "transfer" in CARRIED[figure] else ())
+        return [(threat, attacker) for threat in threats for attacker in self.attackers if attacker in counted]
+
+    def held(self, figure: str, threats: Sequence[str]) -> Floats:
+        """Return the share of draws on which each image is right and withstands the worst attack that counts."""
+        worst = np.max([self.fooled[source] for source in self._sources(figure, threats)], 0)
+        held: Floats = np.minimum(self.right, 1 - worst).round(4)
+        return held
+
+    def broken_by(self, figure: str) -> list[str | None]:
+        sources = self._sources(figure, self.threats)
+        worst = np.argmax([self.fooled[source] for source in sources], 0)
+        names = [(sources[best][0], self.method[sources[best]][row]) for row, best in enumerate(worst)]
+        return [method and f"{method}, {threat}" for threat, method in names]
+
+    def success_by_queries(self, attacker: str, budget: int) -> list[tuple[int, float]]:
+        """Return query counts, and the share of rightly classified images that the attacker had broken by each."""
+        counted = [(threat, name) for threat, name in self._sources(attacker, self.threats)]
+        cost = np.min([np.where(self.fooled[source] > 0.5, self.passes[source], np.inf) for source in counted], 0)
+        cost = cost[self.right > 0.5]
+        counts = np.unique(np.geomspace(1, budget, _QUERY_POINTS).round().astype(int))
+        return [(int(count), float((cost <= count).sum() / max(1, len(cost)))) for count in counts]
+
+    def transfer_wins(self) -> int:
+        if not {"white_box", "transfer"} <= set(self.attackers):
+            return 0
+        wins = [self.fooled[threat, "transfer"] > self.fooled[threat, "white_box"] + 0.5 for threat in self.threats]
+        return int(np.any(wins, 0).sum())
+
+
+def tally(
+    name: str,
+    brief: Brief,
+    subject: Subject,
+    shards: Sequence[ShardResult],
+    wanted: Sequence[str],
+    not_run: dict[str, str],
+    *,
+    copyable: bool,
+    unlabelled: bool,
+) -> Report:
+    """Return the report on one model."""
+    outcomes = _Outcomes(brief, shards, copyable=copyable)
+    labels, classes = subject.data.test.labels.cpu().numpy(), subject.data.classes
+    measured = [figure for figure in FIGURES if figure in brief.attackers and figure in (*wanted, "without_key")]
+    held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
+    columns = {"clean": outcomes.right} | held
+    doubts: Counter[str] = Counter(transfer_wins=outcomes.transfer_wins())
+    for shard in shards:
+        doubts.update(shard.doubts)
+    pictures = [picture for shard in shards for picture in shard.pictures]
+    return Report(
+        model=name,
+        keyed=subject.keyed,
+        images=len(labels),
+        threats=outcomes.threats,
+        clean_accuracy=float(outcomes.right.mean()),
+        robust_accuracy={
+            figure: float(held[figure].mean()) if figure in held else None
+            for figure in FIGURES
+            if figure in held or figure in not_run
+        },
+        not_run=not_run,
+        intervals={column: interval(float(values.mean()), len(labels)) for column, values in columns.items()},
+        worst_draw={column: float((values == 1).mean()) for column, values in columns.items() if subject.randomised},
+        by_threat={
+            threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
+            for threat in outcomes.threats
+        },
+        findings=findings(subject, doubts, copyable=copyable, unlabelled=unlabelled),
+        effort=brief.effort.name,
+        queries=brief.effort.queries,
+        seed=brief.seed,
+        versions={
+            "keyfold": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+            "device": torch.cuda.get_device_name(brief.device) if brief.device.type == "cuda" else "cpu",
+        },
+        curve_images=min(CURVE_IMAGES, len(shards[0].right)),
+        accuracy_by_budget=shards[0].curves if "white_box" in measured else {},
+        success_by_queries={
+            attacker: outcomes.success_by_queries(attacker, brief.effort.queries)
+            for attacker in ("score_queries", "label_queries")
+            if attacker in measured
+        },
+        classes=list(classes),
+        per_class=[
+            ClassRow(
+                label=int(label),
+                images=int((labels == label).sum()),
+                accuracy={column: float(values[labels == label].mean()) for column, values in columns.items()},
+            )
+            for label in np.unique(labels)
+        ],
+        attacks=[run for shard in shards for run in shard.runs],
+        per_image=PerImage(
+            label=labels.tolist(),
+            clean=outcomes.right.tolist(),
+            robust={figure: values.tolist() for figure, values in held.items()},
+            broken_by={figure: outcomes.broken_by(figure) for figure in measured},
+        ),
+        pictures=[
+            picture for threat in outcomes.threats for picture in [p for p in pictures if p.threat == threat][:PICTURES]
+        ],
+    )

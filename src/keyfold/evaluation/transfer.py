@@ -1,0 +1,99 @@
+"""The attacker who makes examples on surrogates, at full budget, and tries them on the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from keyfold.attacks import PGD
+from keyfold.core.errors import ModelError
+from keyfold.core.oracle import consult
+from keyfold.core.unmasking import are_probabilities, before_softmax, straight_through
+from keyfold.core.victim import Model, Victim, as_victim
+from keyfold.defence import Key, Layout
+from keyfold.evaluation.surrogates import Surrogates
+from keyfold.evaluation.trial import Trial
+from keyfold.nets import Shape
+
+_KEYS = 32
+_KEYS_A_STEP = 3
+_MOMENTUM = 0.9
+
+
+class _Committee(Victim):
+    """The mean logits of several models, each of which sees the images through `front`."""
+
+    def __init__(self, models: Sequence[Model], sample: Tensor, front: nn.Module | None = None) -> None:
+        super().__init__()
+        self.victims, self.front = nn.ModuleList(), front or nn.Identity()
+        self.views_of: list[tuple[Callable[[Tensor], Tensor], torch.device]] = []
+        for model in models:
+            victim = as_victim(model, sample)
+            if not victim.views():
+                raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
+            logits, device = next(iter(victim.views().values())).logits, victim.device or sample.device
+            with victim.evaluating():
+                softened = are_probabilities(logits(sample.to(device)))
+            self.victims.append(victim)
+            self.views_of.append((before_softmax(logits) if softened else logits, device))
+
+    def forward(self, images: Tensor) -> Tensor:
+        seen = self.front(images)
+        return torch.stack([logits(seen.to(device)).to(images.device) for logits, device in self.views_of]).mean(0)
+
+
+class _RandomKeys(nn.Module):
+    """One of the layout's channels, under a key that changes with each pass."""
+
+    def __init__(self, layout: Layout, shape: Shape) -> None:
+        super().__init__()
+        keyed = [channel for channel in layout.channels if channel.keyed]
+        keys = (Key(bytes(32)).derive("guess", number) for number in range(_KEYS))
+        self.lenses = nn.ModuleList(keyed[number % len(keyed)].lens(shape, key, 0) for number, key in enumerate(keys))
+
+    def forward(self, images: Tensor) -> Tensor:
+        seen: Tensor = self.lenses[int(torch.randint(_KEYS, ()))](images)
+        return seen
+
+
+class _OpenBand(nn.Module):
+    """Passes images unchanged, and lets gradients back only in the coefficients marked in `band`."""
+
+    band: Tensor
+
+    def __init__(self, basis: nn.Module, band: Tensor) -> None:
+        super().__init__()
+        self.basis = basis
+        self.register_buffer("band", band)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return straight_through(images, self.basis(images, self.band.mul))
+
+
+def _variants(surrogates: Surrogates, layout: Layout | None, sample: Tensor) -> Iterator[tuple[str, _Committee]]:
+    alike, plain = surrogates.alike, surrogates.plain
+    yield "look-alikes", _Committee(alike, sample)
+    if plain:
+        yield "plain", _Committee(plain, sample)
+        yield "all surrogates", _Committee(alike + plain, sample)
+    if layout and any(channel.keyed for channel in layout.channels):
+        planes, height, width = sample.shape[1:]
+        # A network that was trained behind no key is the one that any key disturbs least.
+        front = _RandomKeys(layout, (planes, height, width))
+        yield "random keys", _Committee(plain or alike, sample, front.to(sample.device))
+        if band := layout.open_band((planes, height, width)):
+            yield "open band", _Committee(alike, sample, _OpenBand(*band).to(sample.device))
+
+
+def transfer(trial: Trial, surrogates: Surrogates, layout: Layout | None) -> None:
+    """Fill the trial's transfer ledger. `layout` is the model's, which is public, if it is a keyfold model."""
+    steps = 2 * trial.effort.short if trial.effort.short < 50 else trial.effort.short
+    for via, committee in _variants(surrogates, layout, trial.images[:4]):
+        with consult(committee, trial.images, trial.seed) as oracle:
+            if oracle.classes is not None and int(trial.labels.max()) >= oracle.classes:
+                raise ModelError(f"the surrogates know {oracle.classes} classes, too few for these labels")
+            # The verdict on a surrogate counts for nothing, so it is not worth many draws.
+            oracle.randomised, oracle.draws = False, min(oracle.draws, _KEYS_A_STEP)
+            methods = [PGD(steps, momentum=_MOMENTUM), PGD(steps, momentum=_MOMENTUM, loss="margin")]
+            for method in methods[: 2 if via == "look-alikes" and trial.effort.rounds > 1 else 1]:
+                trial.strike("transfer", method, trial.standing("transfer"), oracle, via, stop_early=False)

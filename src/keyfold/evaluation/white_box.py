@@ -1,0 +1,162 @@
+"""The attacker who has everything: a cascade over survivors that spends its passes on the close calls."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks import APGD, FMN, PGD, Attack
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import Access
+from keyfold.core.threats import Linf, Threat
+from keyfold.evaluation.masking import Routes, dead_gradients, own_routes, unmasking_routes
+from keyfold.evaluation.queries import check_size, score_attack
+from keyfold.evaluation.trial import Trial
+from keyfold.training.objectives import scaled
+
+CURVE_IMAGES = 100
+
+_NAME = "white_box"
+_LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
+_LATE_SHARE = 0.02
+
+
+class WhiteBox:
+    """Runs the cascade on one trial, then doubts it, and escalates if the gradients prove to be masked."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.effort, self.ledger = trial, trial.effort, trial.ledgers[_NAME]
+        self.routes = own_routes(trial.oracle, trial.images, trial.labels)
+        self.logits = trial.oracle.logits(trial.images)
+        self.first_margin = Goal(trial.labels).margin(self.logits)
+        self.sparse = trial.threat.norm == "l0"
+
+    @property
+    def standing(self) -> Tensor:
+        return self.trial.standing(_NAME)
+
+    def run(self) -> None:
+        """Fill the trial's white-box ledger."""
+        trial = self.trial
+        self._cascade(self.routes)
+        standing = self.standing
+        if not standing.any() or not trial.threat.radius:
+            return
+        dead = int(dead_gradients(trial.oracle, trial.images[standing], trial.labels[standing]).sum())
+        trial.doubts.update(dead_gradients=dead)
+        if dead or self._unbounded_fails() or self._queries_win():
+            self._escalate()
+        elif self.sparse:
+            # Gradients say little about which pixels to move, so in L0 random search is no mere check.
+            self._query(self.standing, self.effort.queries)
+
+    def _strike(self, method: Attack, marks: Tensor, via: str, routes: Routes, **options: Any) -> int:
+        return self.trial.strike(_NAME, method, marks & self.standing, routes[via], via, **options)
+
+    def _opening(self) -> Attack:
+        return PGD(2 * self.effort.short) if self.sparse else APGD(self.effort.short)
+
+    def _aimed(self, steps: int, rivals: int) -> Attack:
+        return FMN(2 * steps) if self.sparse else APGD(steps, loss="margin", candidates=rivals)
+
+    def _cascade(self, routes: Routes) -> None:
+        effort, everyone = self.effort, self.standing
+        for via in routes:
+            # An image that a randomised model gets wrong on most draws would count as finished before it began.
+            self._strike(self._opening(), everyone & (self.trial.right <= 0.5), via, routes, stop_early=False)
+            self._strike(self._opening(), everyone, via, routes)
+        for via in routes:
+            self._strike(self._aimed(effort.short, effort.rivals), everyone, via, routes)
+        self._force_decisions(routes)
+        close = effort.close
+        for _ in range(effort.rounds):
+            before = int(self.standing.sum())
+            for via in routes:
+                self._strike(self._aimed(effort.long, 3 * effort.rivals), self._close_calls(close), via, routes)
+                again = PGD(effort.long, loss="margin") if self.sparse else APGD(effort.long)
+                self._strike(again, self._close_calls(close), via, routes)
+            late = before - int(self.standing.sum())
+            if not late:
+                return
+            # Many late breaks show a rough loss, on which a wide margin is no sign of safety.
+            close *= 4 if late > _LATE_SHARE * before else 1
+
+    def _gap(self) -> Tensor:
+        """Return the margin that is left, as a share of the margin that the attacks took away."""
+        return (self.ledger.margin / (self.first_margin - self.ledger.margin).clamp_min(1e-12)).nan_to_num(math.inf)
+
+    def _close_calls(self, close: float) -> Tensor:
+        return self._gap() < close
+
+    def _force_decisions(self, routes: Routes) -> None:
+        """Where the logits are fooled but a vote or a rejection still holds, drive every network to one wrong class."""
+        for targets in Goal(self.trial.labels).rivals(self.logits, self.effort.rivals).T:
+            for via in routes:
+                method = PGD(2 * self.effort.short, give_up=False)
+                self._strike(method, self.ledger.margin < 0, via, routes, targets=targets)
+
+    def _unbounded_fails(self) -> bool:
+        """With no budget at all, an attack that follows a sound gradient must win."""
+        if not self.routes:
+            return True
+        trial, route = self.trial, next(iter(self.routes.values()))
+        marks = trial.sample(self.standing, check_size(trial))
+        _, fooled = trial.attempt(PGD(30, give_up=False), marks, route, threat=Linf(1.0))
+        failed = int((fooled == 0).sum())
+        trial.doubts.update(unbounded=failed)
+        return failed > 0
+
+    def _query(self, marks: Tensor, queries: int, *, warm: bool = False) -> int:
+        if self.trial.oracle.access < Access.SCORES or self.trial.oracle.classes is None:
+            return 0
+        method, start = score_attack(self.trial.threat, queries), self.ledger.examples if warm else None
+        return self.trial.strike(_NAME, method, marks, self.trial.oracle, start=start)
+
+    def _queries_win(self) -> bool:
+        """Try random search, which no masking deceives, on the closest calls and on a sample of the rest."""
+        if self.sparse:
+            return False
+        standing, count = self.standing, check_size(self.trial)
+        closest = self._gap().masked_fill(~standing, math.inf).argsort()[:count]
+        marks = self.trial.sample(standing, count).index_fill(0, closest, True) & standing
+        broken = self._query(marks, self.effort.queries // 8 + 75)
+        self.trial.doubts.update(queries_win=broken)
+        return broken > 0
+
+    def _escalate(self) -> None:
+        trial, standing = self.trial, self.standing
+        before = int(standing.sum())
+        # Half of what a perturbation at the budget moves one value by.
+        spread = {"linf": trial.threat.radius, "l2": trial.threat.radius / trial.images[0].numel() ** 0.5, "l0": 0.1}
+        routes = unmasking_routes(
+            trial.oracle, trial.images[standing], trial.labels[standing], spread[trial.threat.norm] / 2
+        )
+        self._cascade(routes)
+        if before - int(self.standing.sum()) > _LATE_SHARE * before or not self.routes:
+            self.routes = routes | self.routes
+        self._query(self.standing, self.effort.queries * 5 // 2)
+        self._query(self.standing & self._close_calls(self.effort.close), self.effort.queries, warm=True)
+        trial.doubts.update(escalated=before - int(self.standing.sum()))
+
+    def curve(self) -> list[tuple[float, float]]:
+        """Return budgets and the accuracy at each, on the first images. Only the threat's own has the full cascade."""
+        trial = self.trial
+        first = torch.arange(len(trial.images), device=trial.images.device) < CURVE_IMAGES
+        count, right = int(first.sum()), first & (trial.right > 0.5)
+        held = right & (self.ledger.fooled <= 0.5)
+        points = {0.0: int(right.sum()), trial.threat.radius: int(held.sum())}
+        for shares, marks, lower in ((_LOWER, right & ~held, True), (_HIGHER, held, False)):
+            for threat in (scaled(trial.threat, share) for share in shares if self.routes):
+                if threat.radius not in points:
+                    broken = self._broken_at(threat, marks)
+                    marks = broken if lower else marks & ~broken
+                    points[threat.radius] = int((right & ~marks if lower else marks).sum())
+        return [(budget, points[budget] / count) for budget in sorted(points)]
+
+    def _broken_at(self, threat: Threat, marks: Tensor) -> Tensor:
+        broken = torch.zeros_like(marks)
+        if marks.any():
+            route = next(iter(self.routes.values()))
+            broken[marks] = self.trial.attempt(self._opening(), marks, route, threat=threat)[1] > 0.5
+        return broken
