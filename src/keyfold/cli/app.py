@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keyfold import __version__
-from keyfold.cli import audit, demo, keygen, predict, reproduce, train
+from keyfold.cli import audit, demo, export, keygen, predict, reproduce, serve, train
 from keyfold.core.errors import KeyfoldError
 
 # Typer's own tracebacks print local variables, among which there can be a key.
@@ -16,6 +16,8 @@ app.command()(demo.demo)
 app.command()(train.train)
 app.command()(audit.audit)
 app.command()(predict.predict)
+app.command()(serve.serve)
+app.command()(export.export)
 app.command()(reproduce.reproduce)
 app.command()(keygen.keygen)
 

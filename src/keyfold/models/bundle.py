@@ -122,6 +122,8 @@ def _read(path: Path, most: int) -> bytes:
 def read_manifest(path: PathLike) -> Manifest:
     """Return a bundle's checked manifest."""
     file = Path(path) / MANIFEST
+    if not file.parent.is_dir():
+        raise BundleError(f"there is no bundle at {path}: it must be the folder that training wrote")
     if (file.parent / CHECKPOINTS).is_dir() and not file.exists():
         raise BundleError(f"the training of {path} has not finished: run the same command again to go on")
     try:
@@ -189,8 +191,6 @@ def load(
     A bundle never brings code with it: pass the `arch` or `filter` again if the model was trained with your own.
     """
     folder = Path(path)
-    if not folder.is_dir():
-        raise BundleError(f"there is no bundle at {folder}: it must be the folder that training wrote")
     manifest = read_manifest(folder)
     recipe, key = manifest.recipe, _matching_key(folder, manifest, key)
     if arch is None and recipe.arch not in ARCHITECTURES:

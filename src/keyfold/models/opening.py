@@ -19,8 +19,10 @@ from keyfold.models.architecture import Architecture, is_architecture
 from keyfold.models.bundle import load, read_manifest
 from keyfold.models.network import check_statistics, saved_statistics
 from keyfold.models.onnx_models import OnnxModel
+from keyfold.models.remote import open_remote
 from keyfold.models.weights import SUFFIXES
 from keyfold.nets import ARCHITECTURES, architecture_for
+from keyfold.training import Classifier
 
 _NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
 _CPU = torch.device("cpu")
@@ -49,11 +51,15 @@ def open_model(
     """Open a trained classifier, in evaluation mode and with its normalisation inside.
 
     `spec` is a bundle's folder, which may need its `key` file and its custom `arch` again; `package.module:factory`,
-    `file.py:factory`, `timm:NAME` or `hf:NAME`, perhaps with other `weights`; or an `.onnx` file. `mean` and `std`
-    hold one value or one a channel, for a network that expects `(images - mean) / std`.
+    `file.py:factory`, `timm:NAME` or `hf:NAME`, perhaps with other `weights`; an `.onnx` file; or the URL of a
+    keyfold server. `mean` and `std` hold one value or one a channel, for a network that expects
+    `(images - mean) / std`.
 
     For a bundle, `weights` are those that its training started from; an audit's look-alikes start from them too.
     """
+    if spec.lower().startswith(("http://", "https://")):
+        _refuse("a URL", "names a running server", key=key, weights=weights, arch=arch, mean=mean, std=std)
+        return open_remote(spec)
     path = Path(spec).expanduser()
     if is_architecture(spec) and not path.is_dir():
         _refuse(spec, "is not a bundle", key=key, arch=arch)
@@ -73,6 +79,13 @@ def open_model(
         raise ModelError(f"weights alone are no model: name the network as {_NETWORKS}, and add --weights {spec}")
     problem = "is not a model" if spec and path.exists() else "does not exist"
     raise ModelError(f"{spec!r} {problem}; give a bundle's folder, an .onnx file, {_NETWORKS}")
+
+
+def open_bundle(path: Path, *, key: PathLike | None, arch: str | None, device: Device) -> Classifier:
+    """Open a bundle, whose own network, if it has one, `arch` names as for `open_model`."""
+    model = _open_bundle(path, key, arch, None, device).model
+    assert isinstance(model, Classifier)
+    return model
 
 
 def open_architecture(

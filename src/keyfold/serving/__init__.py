@@ -1,0 +1,1 @@
+"""Deployment: an HTTP server that shows only decisions (`app`, `server`), and ONNX files (`export`)."""

@@ -1,0 +1,26 @@
+"""`keyfold export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from keyfold.cli import options
+
+
+def export(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.", show_default=False)],
+    out: Annotated[Path, Option(help="The ONNX file.")] = Path("model.onnx"),
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
+    key: options.KeyFile = None,
+    arch: options.ArchAgain = None,
+) -> None:
+    """Write the model as an ONNX file, checked against PyTorch. The file contains the secret."""
+    from keyfold.models.opening import open_bundle
+    from keyfold.serving.export import export_onnx
+
+    classifier = open_bundle(model, key=key, arch=arch, device="cpu")
+    export_onnx(classifier, out, overwrite=overwrite)
+    held = "the weights and the masks made from the key" if classifier.layout.keyed else "the weights"
+    print(f"Wrote {out}, which only you can read (mode 0600).")
+    print(f"It contains the secret: {held}. Whoever gets it can attack as white_box.")

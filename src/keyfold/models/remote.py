@@ -1,0 +1,181 @@
+"""A running `keyfold serve`, as a victim that an outsider can query."""
+
+import math
+import time
+import weakref
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from keyfold.core.errors import DataError, ModelError, SettingError, needs_extra
+from keyfold.core.images import REJECTED, shape_text, to_uint8
+from keyfold.core.progress import note
+from keyfold.core.victim import Response, Victim, View
+from keyfold.models.protocol import (
+    METADATA,
+    PIXELS,
+    PREDICT,
+    TOKEN_VARIABLE,
+    Metadata,
+    Prediction,
+    Predictions,
+    Problem,
+    checked_token,
+)
+
+if TYPE_CHECKING:
+    import httpx
+
+    from keyfold.models.opening import Opened
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+_TIMEOUT_SECONDS = 120
+_MOST_WAITING_SECONDS = 3600
+_PAUSES_AFTER_FAILURES = (0.1, 0.5, 2.0, 8.0)
+
+
+class RemoteModel(Victim):
+    """Sends N×C×H×W images in [0, 1], rounded to 8 bits, to the server at `url`, and waits when it is told to.
+
+    `identity` changes whenever the server's model may have. The token is read from `$KEYFOLD_TOKEN` in each process
+    that asks, and is never part of the object.
+    """
+
+    eight_bit = True
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.url = _base_of(url)
+        self._slowed = False
+        self.metadata = self._ask(METADATA, Metadata, pauses=())
+        self.identity, self.randomised = self.metadata.model, self.metadata.randomised
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
+    @cached_property
+    def _client(self) -> "httpx.Client":
+        with needs_extra("serve"):
+            import httpx
+
+        token = checked_token()
+        client = httpx.Client(
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=_TIMEOUT_SECONDS,
+            # A proxy named in the environment would see the token, and cannot reach this machine's own addresses.
+            trust_env=self.url.startswith("https:"),
+        )
+        weakref.finalize(self, client.close)
+        return client
+
+    def respond(self, images: Tensor) -> Response:
+        """Return the server's labels for N×C×H×W images, and its scores if it shows them."""
+        offer, shape = self.metadata, self.metadata.preprocessing.shape
+        if images.shape[1:] != shape:
+            raise DataError(f"{self.url} takes images of N×{shape_text(shape)}, not {shape_text(images.shape)}")
+        size = max(1, min(offer.max_images, offer.max_bytes // math.prod(shape)))
+        pixels = to_uint8(images.detach()).cpu()
+        answers = [one for start in range(0, len(pixels), size) for one in self._predict(pixels[start : start + size])]
+        labels = torch.tensor([REJECTED if one.index is None else one.index for one in answers], dtype=torch.long)
+        if not offer.scores:
+            return Response(labels.to(images.device), None)
+        scores = torch.tensor([one.scores for one in answers]).view(len(images), len(offer.classes))
+        return Response(labels.to(images.device), scores.to(images.device))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the N×K scores, which carry no gradient."""
+        if not self.metadata.scores:
+            raise ModelError(f"{self.url} shows labels and no scores")
+        scores = self.respond(images).scores
+        assert scores is not None
+        return scores
+
+    def views(self) -> dict[str, View]:
+        """Return no views: only the query and transfer attackers apply."""
+        return {}
+
+    def _predict(self, pixels: Tensor) -> list[Prediction]:
+        reply, count = self._ask(PREDICT, Predictions, pixels.numpy().tobytes()), len(self.metadata.classes)
+        if reply.model != self.identity:
+            raise ModelError(f"the model behind {self.url} has changed since the first query: start again")
+        if len(reply.predictions) != len(pixels) or any(
+            (one.index or 0) >= count or (self.metadata.scores and len(one.scores or ()) != count)
+            for one in reply.predictions
+        ):
+            raise ModelError(f"the predictions from {self.url} do not match the images or the classes")
+        return reply.predictions
+
+    def _ask(
+        self,
+        route: str,
+        kind: type[Reply],
+        pixels: bytes | None = None,
+        pauses: tuple[float, ...] = _PAUSES_AFTER_FAILURES,
+    ) -> Reply:
+        waited = 0.0
+        while (reply := self._send(route, pixels, pauses)).status_code in (429, 503):
+            delay = reply.headers.get("Retry-After", "")
+            pause = max(1.0, float(delay)) if delay.isdecimal() else 1.0
+            waited += pause
+            if waited > _MOST_WAITING_SECONDS:
+                raise ModelError(f"{self.url} would keep a query waiting for more than an hour: try again later")
+            if not self._slowed:
+                self._slowed = True
+                note(f"{self.url} asks us to wait ({_reason(reply)}), so this goes at the pace that it allows.")
+            time.sleep(pause)
+        if reply.status_code == 401:
+            raise ModelError(f"{self.url} needs the right token: put it in ${TOKEN_VARIABLE}")
+        if reply.status_code not in (200, 404):
+            raise ModelError(f"{self.url} refuses the query: {_reason(reply)}")
+        try:
+            return kind.model_validate_json(reply.content)
+        except ValidationError:
+            raise ModelError(f"{self.url} is not a keyfold server: {route} does not answer as one") from None
+
+    def _send(self, route: str, pixels: bytes | None, pauses: tuple[float, ...]) -> "httpx.Response":
+        client = self._client
+        import httpx
+
+        try:
+            if pixels is None:
+                return client.get(self.url + route)
+            return client.post(self.url + route, content=pixels, headers={"Content-Type": PIXELS})
+        except (httpx.RequestError, httpx.InvalidURL) as error:
+            if not pauses:
+                raise ModelError(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from None
+        time.sleep(pauses[0])
+        return self._send(route, pixels, pauses[1:])
+
+
+def _base_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if not parts.hostname or parts.port == 0 or "@" in parts.netloc or parts.query:
+            raise ValueError
+    except ValueError:
+        # The address is not repeated, since it may hold a password.
+        raise SettingError(
+            f"write a server's address as http://HOST:PORT, and its token in ${TOKEN_VARIABLE}"
+        ) from None
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix(PREDICT)}"
+
+
+def _reason(reply: "httpx.Response") -> str:
+    try:
+        detail = Problem.model_validate_json(reply.content).detail
+    except ValidationError:
+        return f"status {reply.status_code}"
+    return "".join(filter(str.isprintable, detail[:300]))
+
+
+def open_remote(url: str) -> "Opened":
+    """Open the model that `keyfold serve` offers at `url`."""
+    from keyfold.models.opening import Opened  # That module imports this one.
+
+    model = RemoteModel(url)
+    return Opened(model, model.url, model.metadata.preprocessing, model.metadata.classes)

@@ -1,0 +1,100 @@
+"""The HTTP routes."""
+
+import time
+from typing import Any
+
+from keyfold import __version__
+from keyfold.core.errors import needs_extra
+from keyfold.models.protocol import METADATA, PIXELS, PREDICT, Metadata, Predictions, Problem, checked_token
+from keyfold.serving.access import admit, check_token
+from keyfold.serving.limits import Limits, Refusal
+from keyfold.training import Classifier
+
+with needs_extra("serve"):
+    from fastapi import FastAPI, Request, Response, Security
+    from fastapi.responses import JSONResponse, PlainTextResponse
+    from fastapi.security import HTTPBearer
+    from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+    from keyfold.serving.service import Service
+
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "required": ["files"], "properties": {"files": {"type": "array", "items": _FILE}}}
+_BODY = {
+    "required": True,
+    "content": {"multipart/form-data": {"schema": _FORM}, "image/*": {"schema": _FILE}, PIXELS: {"schema": _FILE}},
+}
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": description}
+    for status, description in {
+        400: "The body is malformed, or a file is not an image.",
+        401: "The bearer token is missing or wrong.",
+        403: "The server has no token, and was not called by a loopback name.",
+        408: "The body arrived too slowly.",
+        413: "There are too many images, bytes or pixels.",
+        415: "The model takes pixels that no image file can hold.",
+        429: "The client is over its rate limit. See Retry-After.",
+        503: "The server is full. See Retry-After.",
+    }.items()
+}
+
+
+def create_app(
+    model: Classifier, limits: Limits | None = None, *, scores: bool = False, token: str | None = None
+) -> FastAPI:
+    """Return an ASGI application that shows the decisions of `model`, and with `scores` its aggregated logits.
+
+    With a `token` (by default `$KEYFOLD_TOKEN`), every route needs it but `/health` and the API's documentation.
+    """
+    token = checked_token(token)
+    check_token(token)
+    service = Service(model, limits or Limits(), scores=scores)
+    app = FastAPI(title="keyfold", version=__version__, summary="An image classifier.", redoc_url=None)
+    # This only describes the token in the API's documentation; `guard` checks it.
+    secured = [Security(HTTPBearer(auto_error=False))] if token else []
+
+    def guard(request: Request) -> None:
+        admit(token, request.headers.get("authorization", ""), request.headers.get("host", ""))
+
+    @app.exception_handler(Refusal)
+    async def refuse(_: Request, refusal: Refusal) -> Response:
+        return JSONResponse({"detail": refusal.reason}, refusal.status, refusal.headers)
+
+    @app.post(
+        PREDICT,
+        response_model=Predictions,
+        responses=_REFUSALS,
+        dependencies=secured,
+        openapi_extra={"requestBody": _BODY},
+    )
+    async def predict(request: Request) -> Response:
+        """Classify image files: a form of one or more, or a single one as the body. One bad file fails them all."""
+        start = time.perf_counter()
+        try:
+            guard(request)
+            predictions = await service.predict(request)
+        except Refusal as refusal:
+            service.metrics.requests.labels(refusal.status).inc()
+            raise
+        service.metrics.requests.labels(200).inc()
+        service.metrics.seconds.observe(time.perf_counter() - start)
+        return Response(predictions.model_dump_json(exclude_unset=True), media_type="application/json")
+
+    @app.get(METADATA, dependencies=secured)
+    async def metadata(request: Request) -> Metadata:
+        """Describe the classes, the input and the limits."""
+        guard(request)
+        return service.metadata
+
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=secured)
+    async def metrics(request: Request) -> Response:
+        """Report the work done, for Prometheus."""
+        guard(request)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """Tell that the model is loaded and the server answers."""
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,140 @@
+"""The life of a prediction request: each limit is checked before the work that it guards."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from fastapi import Request
+from python_multipart.multipart import parse_options_header
+from starlette.requests import ClientDisconnect
+
+from keyfold.core.errors import require
+from keyfold.core.images import REJECTED, shape_text
+from keyfold.defence import Custom
+from keyfold.models.identity import digest_of
+from keyfold.models.protocol import PIXELS, Metadata, Prediction, Predictions
+from keyfold.serving.access import client_of
+from keyfold.serving.batching import Answer, Batcher
+from keyfold.serving.limits import Allowances, Capacity, Limits, Refusal
+from keyfold.serving.metrics import Metrics
+from keyfold.serving.uploads import TooManyPixels, check_count, decode, silence_parsers, split_form
+from keyfold.training import Classifier
+
+_BODIES_IN_MEMORY = 16
+_DECODERS = 2
+# Work this small takes the event loop less time than handing it to a thread does.
+_SMALL_BODY = 16 << 10
+_SMALL_PIXELS = 128 * 128
+
+
+def _identity(model: Classifier, scores: bool) -> str:
+    if not model.architecture.built_in or isinstance(model.layout.filter, Custom):
+        return secrets.token_hex(16)  # The user's code may have changed since the last start.
+    return digest_of("served", model, model.recipe.model_dump_json(), model.classes, model.preprocessing, scores)
+
+
+class Service:
+    """One model, with the state that its requests share."""
+
+    def __init__(self, model: Classifier, limits: Limits, *, scores: bool) -> None:
+        self._limits, self._image_bytes = limits, math.prod(model.shape)
+        require(
+            self._image_bytes <= limits.max_bytes,
+            f"one image of {shape_text(model.shape)} is more than the limit of {limits.max_bytes:,} bytes a request",
+        )
+        self.metadata = Metadata(
+            model=_identity(model, scores),
+            classes=model.classes,
+            preprocessing=model.preprocessing,
+            scores=scores,
+            randomised=model.randomised,
+            max_images=limits.images_a_request,
+            max_bytes=limits.max_bytes,
+            max_pixels=limits.max_pixels,
+            rate_limit=limits.rate_limit,
+        )
+        self._allowances = Allowances(limits)
+        self._memory = Capacity(_BODIES_IN_MEMORY * limits.max_bytes, "the memory for uploads")
+        self._queue = Capacity(limits.max_queue, "the queue")
+        self.metrics = Metrics(lambda: self._queue.used)
+        self._batcher = Batcher(model.eval(), scores=scores, on_pass=self.metrics.batches.observe)
+        self._decoders = ThreadPoolExecutor(_DECODERS, "keyfold decoder")
+        silence_parsers()
+
+    async def predict(self, request: Request) -> Predictions:
+        """Answer a request, or raise `Refusal`."""
+        client = client_of(request.client.host if request.client else "")
+        self._allowances.check(client)
+        with self._memory.share() as take_memory, self._queue.share() as take_places:
+            try:
+                count, upload = await self._receive(request, take_memory)
+            except Refusal as refusal:
+                if refusal.status != 503:  # Reading a bad request is work too.
+                    self._allowances.spend(client, 1)
+                raise
+            take_places(count)
+            self._allowances.spend(client, count)
+            answers = await self._batcher.answer(upload if isinstance(upload, bytes) else await self._decode(upload))
+        self.metrics.images.inc(count)
+        self.metrics.rejections.inc(sum(answer.label == REJECTED for answer in answers))
+        return Predictions(model=self.metadata.model, predictions=list(map(self._prediction, answers)))
+
+    async def _receive(self, request: Request, take_memory: Callable[[int], None]) -> tuple[int, bytes | list[bytes]]:
+        """Return how many images a request holds, and their pixels or their files."""
+        body, most = await self._body(request, take_memory), self.metadata.max_images
+        kind, options = parse_options_header(request.headers.get("content-type", "")[:1024])
+        if kind.lower() == PIXELS.encode():
+            count, rest = divmod(len(body), self._image_bytes)
+            if rest:
+                raise Refusal(400, f"pixels must be N×{shape_text(self.metadata.preprocessing.shape)} bytes")
+            check_count(count, most)
+            return count, body
+        form = (body, options.get(b"boundary", b""), most)
+        if kind.lower() != b"multipart/form-data":
+            files = [body] if body else []
+        elif len(body) <= _SMALL_BODY:
+            files = split_form(*form)
+        else:
+            files = await asyncio.get_running_loop().run_in_executor(self._decoders, split_form, *form)
+        check_count(len(files), most)
+        return len(files), files
+
+    async def _body(self, request: Request, take_memory: Callable[[int], None]) -> bytes:
+        most, seconds, body = self._limits.max_bytes, self._limits.upload_seconds, bytearray()
+
+        def check_size(size: float) -> None:
+            if size > most:
+                raise Refusal(413, f"a request may hold at most {most:,} bytes")
+
+        check_size(float(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(seconds):
+                async for chunk in request.stream():
+                    check_size(len(body) + len(chunk))
+                    take_memory(len(chunk))
+                    body += chunk
+        except TimeoutError:
+            raise Refusal(408, f"the body did not arrive in {seconds:g} seconds", {"Connection": "close"}) from None
+        except ClientDisconnect:
+            raise Refusal(400, "the body was cut short") from None
+        return bytes(body)
+
+    async def _decode(self, files: list[bytes]) -> bytes:
+        preprocessing, most = self.metadata.preprocessing, self._limits.max_pixels
+        if (
+            len(files) == 1
+            and len(files[0]) <= _SMALL_BODY
+            and preprocessing.height * preprocessing.width <= _SMALL_PIXELS
+        ):
+            with suppress(TooManyPixels):
+                return decode(files, preprocessing, min(most, _SMALL_PIXELS))
+        return await asyncio.get_running_loop().run_in_executor(self._decoders, decode, files, preprocessing, most)
+
+    def _prediction(self, answer: Answer) -> Prediction:
+        shown = {} if answer.scores is None else {"scores": answer.scores}
+        if answer.label == REJECTED:
+            return Prediction(label=None, index=None, rejected=True, **shown)
+        return Prediction(label=self.metadata.classes[answer.label], index=answer.label, rejected=False, **shown)

@@ -1,0 +1,73 @@
+"""From a request's body to pixels. Nothing that a client sends is written to disk."""
+
+import logging
+import warnings
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+
+from keyfold.data import Preprocessing, pixels
+from keyfold.serving.limits import Refusal
+
+
+class TooManyPixels(Refusal):
+    """The files of a request decode to more pixels than were allowed."""
+
+
+def silence_parsers() -> None:
+    """Keep malformed uploads out of the log, and out of Python's ever-growing record of warnings already shown."""
+    for name in ("python_multipart", "PIL"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def check_count(count: int, most: int) -> None:
+    """Refuse a request of no images, or of more than `most`."""
+    if not count:
+        raise Refusal(400, "the request holds no image")
+    if count > most:
+        raise Refusal(413, f"a request may hold at most {most:,} images")
+
+
+def split_form(body: bytes, boundary: bytes, most: int) -> list[bytes]:
+    """Return the content of each part of a multipart form, in order, whatever the parts are called."""
+    parts: list[bytearray] = []
+    ended = False
+
+    def begin() -> None:
+        parts.append(bytearray())
+        check_count(len(parts), most)
+
+    def extend(data: bytes, start: int, end: int) -> None:
+        parts[-1] += data[start:end]
+
+    def finish() -> None:
+        nonlocal ended
+        ended = True
+
+    if not boundary:
+        raise Refusal(400, "the form's Content-Type names no boundary")
+    try:
+        MultipartParser(boundary, {"on_part_begin": begin, "on_part_data": extend, "on_end": finish}).write(body)
+    except FormParserError:
+        ended = False
+    if not ended:
+        raise Refusal(400, "the multipart form is malformed or cut short")
+    return [bytes(part) for part in parts]
+
+
+def decode(files: list[bytes], preprocessing: Preprocessing, max_pixels: int) -> bytes:
+    """Return N image files as N×C×H×W bytes. Their headers must promise no more than `max_pixels` in all."""
+    if preprocessing.channels not in (1, 3):
+        raise Refusal(415, f"the model takes {preprocessing.channels} channels, which no image file has: send pixels")
+    target, decoded, left = preprocessing.target(), [], max_pixels
+    for number, file in enumerate(files, 1):
+        try:
+            (_, height, width), content = pixels.read(file, target, left)
+        except pixels.Unreadable as error:
+            if "over the limit" in str(error):
+                raise TooManyPixels(413, f"image {number} takes the request over {max_pixels:,} pixels") from None
+            raise Refusal(400, f"cannot read image {number}: {error}") from None
+        left -= height * width
+        decoded.append(content)
+    return b"".join(decoded)
