@@ -49,7 +49,7 @@ def _content(item: Item) -> bytes:
     if isinstance(item, bytes):
         size = len(item)
     else:
-        status = Path(item).stat()
+        status = os.stat(item)  # noqa: PTH116  (pathlib would add a sixth to the time of a small JPEG)
         if not stat.S_ISREG(status.st_mode):
             raise Unreadable("not a regular file")
         size = status.st_size
@@ -57,7 +57,10 @@ def _content(item: Item) -> bytes:
         raise Unreadable(f"{size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
     if not size:
         raise Unreadable("the file is empty")
-    return item if isinstance(item, bytes) else Path(item).read_bytes()
+    if isinstance(item, bytes):
+        return item
+    with io.FileIO(item) as file:
+        return file.readall()
 
 
 def _open(item: Item, max_pixels: int) -> Image.Image:
@@ -160,6 +163,9 @@ def fit(image: Image.Image, target: Target) -> bytes:
             image = image.resize((width, height), resample)
         if image.size != (target.width, target.height):
             image = image.crop(box)
+    if image.width * image.height <= 32 * 32:  # Each call to Pillow costs more than so few pixels do.
+        mixed = image.tobytes()
+        return b"".join([mixed[band :: target.channels] for band in range(target.channels)])
     return b"".join([image.tobytes("raw", band) for band in image.mode])
 
 

@@ -1,6 +1,7 @@
 """What a reader returns, and the few things that all readers need."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -74,7 +75,7 @@ def stamp_files(paths: Iterable[str | Path]) -> str:
     for path in paths:
         digest.update(b"\0")
         with suppress(OSError, ValueError):  # Decoding names the missing files, all at once.
-            status = Path(path).stat()
+            status = os.stat(path)  # noqa: PTH116  (twice as fast as pathlib)
             digest.update(f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
     return digest.hexdigest()[:32]
 
