@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from keyfold.core.victim import Victim as Victim
     from keyfold.data import Data as Data
     from keyfold.data import load_data as load_data
+    from keyfold.data import load_test as load_test
     from keyfold.defence import Key as Key
     from keyfold.evaluation.auditor import audit as audit
     from keyfold.evaluation.report import Report as Report
     from keyfold.models.bundle import load as load
     from keyfold.models.bundle import save as save
+    from keyfold.models.opening import open_architecture as open_architecture
+    from keyfold.models.opening import open_model as open_model
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
     from keyfold.training import train as train
@@ -41,11 +44,12 @@ _HOMES = {
     "core.progress": ("show_progress",),
     "core.threats": ("L0", "L2", "Linf"),
     "core.victim": ("Victim",),
-    "data": ("Data", "load_data"),
+    "data": ("Data", "load_data", "load_test"),
     "defence": ("Key",),
     "evaluation.auditor": ("audit",),
     "evaluation.report": ("Report",),
     "models.bundle": ("load", "save"),
+    "models.opening": ("open_architecture", "open_model"),
     "training": ("Classifier", "Recipe", "train"),
     "workers": ("cluster",),
 }

@@ -101,6 +101,13 @@ def test_arrays_are_resized_as_their_files_are(tmp_path):
     assert contents(arrays) == contents(files)
 
 
+def test_stored_arrays_of_the_right_size_are_still_cropped_as_files_are(tmp_path):
+    np.savez(tmp_path / "data.npz", x=X, y=np.array(NAMES)[Y])
+    cropped = NATIVE.model_copy(update={"crop_fraction": 0.7})
+    files = load_data(folders(tmp_path / "files", X, Y), preprocessing=cropped)
+    assert contents(load_data(tmp_path / "data.npz", preprocessing=cropped)) == contents(files) != expected(X, Y)
+
+
 @pytest.mark.parametrize("resize", ["crop", "squash"])
 def test_resizing_is_that_of_torch(resize):
     image = pictures(1, (40, 80, 3))[0][0]

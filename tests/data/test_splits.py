@@ -4,7 +4,7 @@ import torch
 from data.writers import NAMES, contents, encode, expected, folders, pictures, put
 
 from keyfold.core.errors import DataError
-from keyfold.data import load_data, load_test
+from keyfold.data import Preprocessing, load_data, load_test
 
 X, Y = pictures(45)
 
@@ -61,6 +61,14 @@ def test_training_images_moved_into_a_test_folder_are_left_out(tmp_path):
     unseen = sorted(contents(first, "test") + expected(X[30:], Y[30:]))
     assert contents(load_test(tmp_path, **as_in_a_bundle(first)), "test") == unseen
     assert contents(load_test(load_test(tmp_path), **as_in_a_bundle(first)), "test") == unseen
+
+
+def test_images_that_were_resized_in_another_way_are_refused(tmp_path):
+    cropped = Preprocessing(channels=3, height=4, width=4, crop_fraction=0.8)
+    first = load_data(folders(tmp_path, X, Y), preprocessing=cropped)
+    assert load_data(first, **as_in_a_bundle(first)).test.fingerprint == first.test.fingerprint
+    with pytest.raises(DataError, match="cannot be recognised"):
+        load_data(load_data(tmp_path, size=4), **as_in_a_bundle(first))
 
 
 def test_a_foreign_model_is_tested_on_everything_or_on_the_validation_split(tmp_path):

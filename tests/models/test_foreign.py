@@ -164,7 +164,9 @@ def test_each_kind_of_factory_gives_the_classes_asked_for(name):
     assert open_architecture(f"my_nets.py:{name}")[0]((3, 8, 8), 4)(X).shape == (24, 4)
 
 
-@pytest.mark.parametrize(("name", "message"), [("headless", "num_classes"), ("counted", "fails on images of 1×9×9")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("headless", "write a factory"), ("counted", "fails on images of 1×9×9")]
+)
 def test_an_architecture_that_cannot_fit_the_data(name, message):
     with pytest.raises(ModelError, match=message):
         open_architecture(f"my_nets.py:{name}")[0]((1, 9, 9), 4)
@@ -183,11 +185,12 @@ def test_a_bundle_brings_back_its_mean_and_std_and_its_look_alikes_start_alike(n
     torch.testing.assert_close(opened.model.architecture.source((3, 8, 8), 5).eval()(X), net(STANDARDISED))
 
 
+@pytest.mark.parametrize("name", ["Net", "shaped", "convolutional"])
 @pytest.mark.parametrize("by_name", [False, True])
-def test_a_factory_and_its_name_open_each_others_bundles(code, by_name):
-    model = train_and_save(open_architecture("my_nets.py:shaped")[0] if by_name else code["shaped"])
-    torch.testing.assert_close(open_model("model", arch="my_nets.py:shaped", device="cpu").model(X), model(X))
-    torch.testing.assert_close(kf.load("model", arch=code["shaped"])(X), model(X))
+def test_a_factory_and_its_name_open_each_others_bundles(code, by_name, name):
+    model = train_and_save(open_architecture(f"my_nets.py:{name}")[0] if by_name else code[name])
+    torch.testing.assert_close(open_model("model", arch=f"my_nets.py:{name}", device="cpu").model(X), model(X))
+    torch.testing.assert_close(kf.load("model", arch=code[name])(X), model(X))
 
 
 def test_a_bundle_never_runs_the_code_that_it_names(tmp_path):

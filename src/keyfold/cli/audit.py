@@ -96,17 +96,21 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     """Read `source` as the models take it, leaving out of the test split what any of them was trained on."""
     import torch
 
+    from keyfold.core.errors import require
     from keyfold.data import Data, Split, load_data, load_test, read_images
     from keyfold.data.decoding import shape_of
     from keyfold.training import Classifier
 
     preprocessing = next((one.preprocessing for one in opened if one.preprocessing), None)
     classes = next((one.classes for one in opened if one.classes), None)
+    seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
+    if seen and preprocessing and size:
+        own = preprocessing.shape[1:]
+        require(own == (size, size), f"a bundle takes images at the size it was trained on, {own[0]}: leave out --size")
     if unlabelled:
         images = read_images([source], preprocessing, size=size)[1]
         split = Split(images, torch.zeros(len(images), dtype=torch.long))
         return Data(split[:0], split[:0], split, classes or (), shape_of(images))
-    seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
     read = load_data if seen else load_test
     return read(
         source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None

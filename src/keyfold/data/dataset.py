@@ -60,3 +60,5 @@ class Data:
     test: Split
     classes: tuple[str, ...]
     preprocessing: Preprocessing
+    prepared: bool = False
+    """Whether `preprocessing` made these pixels, from files or by resizing, rather than the caller."""

@@ -127,9 +127,12 @@ def shape_of(images: Tensor) -> Preprocessing:
     return Preprocessing(channels=channels, height=height, width=width)
 
 
-def fit_arrays(images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Bring N×C×H×W images to the model's shape exactly as their 8-bit files would be. The dtype stays."""
-    if images.shape[1:] == preprocessing.shape:
+def fit_arrays(images: Tensor, preprocessing: Preprocessing, *, stored: bool = False) -> Tensor:
+    """Bring N×C×H×W images to the model's shape exactly as their 8-bit files would be. The dtype stays.
+
+    Images of that shape are taken to be the model's input already, unless they are a `stored` data set's originals.
+    """
+    if images.shape[1:] == preprocessing.shape and (preprocessing.crop_fraction == 1 or not stored):
         return images
     change = f"{shape_text(images.shape[1:])} to {shape_text(preprocessing.shape)}"
     if images.shape[1] not in (1, 3):

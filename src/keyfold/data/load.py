@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +115,7 @@ def _load(
         preprocessing = resized(preprocessing or own, size)
         if not named and not size:
             _check_shape(source.images, preprocessing)
-        images = fit_arrays(source.images, preprocessing)
+        images = fit_arrays(source.images, preprocessing, stored=named)
         hashes = hash_images(images)
 
     seen = None if trained_on is None else trained_on.cpu().numpy()
@@ -134,7 +133,7 @@ def _load(
         vars(result)["hashes"] = torch.from_numpy(hashes[rows])
         return result
 
-    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing)
+    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, named or images is not source.images)
 
 
 def _check_shape(images: Tensor, preprocessing: Preprocessing) -> None:
@@ -155,6 +154,11 @@ def _adapt(
 ) -> Data:
     """Suit loaded data to a model. Its splits stay as they are, but for test images that the model has seen."""
     preprocessing = resized(preprocessing or data.preprocessing, size)
+    if trained_on is not None and data.prepared and data.preprocessing != preprocessing:
+        raise DataError(
+            "these images were not prepared as the model's are, so those that it was trained on cannot be recognised: "
+            "pass their source itself, or load it with preprocessing=model.preprocessing"
+        )
 
     def adapt(split: Split) -> Split:
         if len(split) and not size:
@@ -174,4 +178,6 @@ def _adapt(
         if seen.any():
             test = test[torch.from_numpy(np.flatnonzero(~seen))]
     names = data.classes if classes is None else tuple(classes)
-    return replace(data, train=train, val=val, test=test, classes=names, preprocessing=preprocessing)
+    return Data(
+        train, val, test, names, preprocessing, data.prepared or preprocessing.shape != data.preprocessing.shape
+    )

@@ -58,6 +58,8 @@ def assign(given: Ints, hashes: Ints, labels: Ints, trained_on: Ints | None, *, 
             splits[given == VAL] = TEST
         elif trained_on is not None:
             _note_seen(seen)
+            if not seen.any():
+                note("The model was trained on none of these images, so all are test images.")
             splits[~seen] = TEST
         elif for_audit:
             splits[:] = TEST

@@ -1,5 +1,6 @@
 """What an audit learns of a model, and which of its test images it takes, before any attack."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from keyfold.core.images import REJECTED, check_images, check_labels, to_float
 from keyfold.core.oracle import Access, consult
 from keyfold.core.seeds import generator_for
 from keyfold.core.victim import Model
-from keyfold.data import Data, Preprocessing, Split, load_data, load_test
+from keyfold.data import Data, Split, load_data, load_test, read_images
+from keyfold.data.decoding import shape_of
 from keyfold.defence import Ensemble
 from keyfold.models.identity import digest_of
 from keyfold.training import Classifier
@@ -37,16 +39,19 @@ class Subject:
 
 
 def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
+    own = model.preprocessing if isinstance(model, Classifier) else None
     if unlabelled and not isinstance(source, Data):
+        source = read_images([source], own)[1] if isinstance(source, str | os.PathLike) else source
         images = check_images(next(iter(source)) if isinstance(source, tuple | Split) else source)
         split = Split(images, torch.zeros(len(images), dtype=torch.long, device=images.device))
-        planes, height, width = images.shape[1:]
         names = model.classes if isinstance(model, Classifier) else ()
-        return Data(split[:0], split[:0], split, names, Preprocessing(channels=planes, height=height, width=width))
+        source = Data(split[:0], split[:0], split, names, shape_of(images))
     if isinstance(source, Tensor) or (isinstance(source, tuple | list) and len(source) == 2 and source[1] is None):
         raise DataError("the images have no labels: pass (images, labels), or unlabelled=True to use the model's own")
-    if isinstance(model, Classifier) and not unlabelled:
-        return load_data(source, preprocessing=model.preprocessing, classes=model.classes, trained_on=model.trained_on)
+    if isinstance(model, Classifier):
+        names = source.classes if unlabelled else model.classes  # Labels that will be replaced need not match.
+        data = load_data(source, preprocessing=own, classes=names, trained_on=model.trained_on)
+        return replace(data, classes=model.classes)
     return source if isinstance(source, Data) else load_test(source)
 
 
@@ -96,9 +101,14 @@ def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:
 
 def _check_above_chance(decisions: Tensor, labels: Tensor, classes: int) -> None:
     accuracy, chance = float((decisions == labels).float().mean()), 1 / classes
-    if len(labels) >= _FEWEST_FOR_CHANCE and accuracy <= chance + min(0.05, max(chance / 2, 0.02)):
+    # On unbalanced data, one answer for every image scores well above chance, and no attack changes it.
+    constant = len(decisions.unique()) == 1 < len(labels.unique())
+    if len(labels) >= _FEWEST_FOR_CHANCE and (constant or accuracy <= chance + min(0.05, max(chance / 2, 0.02))):
+        verdict = (
+            "with one answer for all, no better than chance" if constant else f"about chance for {classes} classes"
+        )
         raise DataError(
-            f"clean accuracy is {accuracy:.1%} on {len(labels)} images, about chance for {classes} classes, so an "
+            f"clean accuracy is {accuracy:.1%} on {len(labels)} images, {verdict}, so an "
             "audit would mean nothing. Likely causes: the network expects standardised input (--mean, --std), its "
             "weights were not loaded (--weights), the classes are in another order, or the images have the wrong "
             "size. To go on anyway: --allow-chance"

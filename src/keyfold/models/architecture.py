@@ -6,8 +6,9 @@ from pathlib import Path
 from torch import nn
 
 from keyfold.models import factory, timm_models, transformers_models
-from keyfold.models.network import Found, Standardised, Statistics, fit_head
+from keyfold.models.network import Found, Standardised, Statistics
 from keyfold.nets import Shape
+from keyfold.nets.heads import fit_head
 
 
 def is_architecture(spec: str) -> bool:

@@ -1,8 +1,8 @@
-"""A network that was written elsewhere, made to take images in [0, 1] and to return one logit a class."""
+"""A network that was written elsewhere, made to take images in [0, 1]."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,20 +10,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from keyfold.core.errors import KeyfoldError, ModelError, require
-from keyfold.core.images import shape_text
+from keyfold.core.errors import require
 from keyfold.core.victim import logits_of
 from keyfold.data import Preprocessing
 from keyfold.data.preprocessing import MAX_CHANNELS
-from keyfold.nets import Shape
 
 Values = tuple[float, ...]
 """One value for all channels, or one for each."""
 
 Statistics = tuple[Values, Values]
 """A mean and a standard deviation."""
-
-HEADS = (nn.Linear, nn.Conv2d)
 
 
 @dataclass(frozen=True)
@@ -34,18 +30,6 @@ class Found:
     preprocessing: Preprocessing | None = None
     classes: tuple[str, ...] | None = None
     statistics: Statistics | None = None
-
-
-@contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """Turn whatever another's code raises into a `ModelError` that starts with `what`."""
-    try:
-        yield
-    except KeyfoldError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise ModelError(f"{what}: {type(error).__name__}: {cause}") from error
 
 
 def check_statistics(mean: Sequence[float] | None, std: Sequence[float] | None) -> Statistics | None:
@@ -89,7 +73,7 @@ class Standardised(nn.Module):
         self.network = network
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.network(self.keyfold_input(images)), len(images))
+        return logits_of(self.network(self.keyfold_input(images)), images.shape[0])
 
 
 def saved_statistics(weights: Path) -> Statistics | None:
@@ -101,38 +85,3 @@ def saved_statistics(weights: Path) -> Statistics | None:
                     mean, std = (file.get_tensor(key).flatten() for key in (name, name.removesuffix("mean") + "std"))
                     return tuple(mean[:MAX_CHANNELS].tolist()), tuple(std[:MAX_CHANNELS].tolist())
     return None
-
-
-def resize_head(layer: nn.Linear | nn.Conv2d, classes: int) -> None:
-    """Give `layer` new, random weights for `classes` outputs."""
-    layer.weight = nn.Parameter(layer.weight.new_empty(classes, *layer.weight.shape[1:]))
-    if layer.bias is not None:
-        layer.bias = nn.Parameter(layer.bias.new_empty(classes))
-    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", classes)
-    layer.reset_parameters()
-
-
-def fit_head(model: nn.Module, shape: Shape, classes: int, name: str) -> None:
-    """Check that `model` takes images of `shape` (C×H×W), and give it a new last layer if it needs `classes`."""
-    called: list[nn.Linear | nn.Conv2d] = []
-
-    def count_classes() -> int:
-        with torch.no_grad(), blaming(f"{name} fails on images of {shape_text(shape)} (C×H×W)"):
-            return logits_of(model(torch.zeros(2, *shape)), 2).shape[1]
-
-    with ExitStack() as stack:
-        for layer in model.modules():
-            stack.callback(setattr, layer, "training", layer.training)
-            if isinstance(layer, HEADS):
-                stack.enter_context(layer.register_forward_hook(lambda layer, *_: called.append(layer)))
-        model.eval()
-        if (own := count_classes()) == classes:
-            return
-        if called and len(called[-1].weight) == own:
-            resize_head(called[-1], classes)
-            if count_classes() == classes:
-                return
-    raise ModelError(
-        f"{name} has {own:,} classes where the data has {classes:,}, and does not end in a layer that can be replaced; "
-        "write a factory that takes num_classes"
-    )

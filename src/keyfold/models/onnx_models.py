@@ -15,7 +15,8 @@ from keyfold.core.images import shape_text, to_uint8
 from keyfold.core.victim import Response, Victim, View, logits_of
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
-from keyfold.models.network import Standardise, Statistics, blaming
+from keyfold.models.network import Standardise, Statistics
+from keyfold.nets.heads import blaming
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _BYTES = "tensor(uint8)"

@@ -5,9 +5,10 @@ from typing import Any
 
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
-from keyfold.models.network import Found, blaming
+from keyfold.models.network import Found
 from keyfold.models.weights import load_weights
 from keyfold.nets import Shape
+from keyfold.nets.heads import blaming
 
 
 def _class_names(network: Any) -> tuple[str, ...] | None:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
 from keyfold.data.source import listed
-from keyfold.models.network import Found, Statistics, blaming
+from keyfold.models.network import Found, Statistics
 from keyfold.models.weights import load_weights
+from keyfold.nets.heads import blaming
 
 _PROBE = (512, 1024)  # height and width
 

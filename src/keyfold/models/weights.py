@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from keyfold.core.errors import DataError, ModelError
 from keyfold.core.images import shape_text
 from keyfold.data.source import listed, reading
-from keyfold.models.network import HEADS, resize_head
+from keyfold.nets.heads import HEADS, resize_head
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _NESTS = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the weights in a checkpoint

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.core.errors import ModelError, SettingError
-from keyfold.core.images import shape_text
 from keyfold.core.victim import logits_of
 from keyfold.nets.classic import POOL, resnet18, stack
 from keyfold.nets.compact import compact
+from keyfold.nets.heads import fit_head
 from keyfold.nets.layers import Shape
 
 __all__ = ["ARCHITECTURES", "Architecture", "Shape", "architecture_for", "build_network"]
@@ -77,7 +77,7 @@ class _Logits(nn.Module):
         self.inner = inner
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.inner(images.clone(memory_format=torch.contiguous_format)), len(images))
+        return logits_of(self.inner(images.clone(memory_format=torch.contiguous_format)), images.shape[0])
 
 
 def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
@@ -96,19 +96,11 @@ def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.
     if not isinstance(made, nn.Module):
         raise ModelError(f"the factory {architecture.name} must return an nn.Module, not {type(made).__name__}")
     network = _Logits(made).cpu().eval()
-    probe = torch.zeros(2, *shape)
-    try:
-        with torch.no_grad():
-            outputs = network(probe).shape[1]
-    except (RuntimeError, ValueError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"{architecture.name} fails on images of {shape_text(shape)}: {cause}") from error
-    if outputs != classes:
-        _replace_head(network, outputs, classes, architecture.name)
+    fit_head(network, shape, classes, architecture.name)
     try:
         faster = _channels_last(copy.deepcopy(network))
         with torch.no_grad():
-            faster(probe)
+            faster(torch.zeros(2, *shape))
     except RuntimeError:  # it calls .view, which channels-last activations do not allow
         return network
     return faster
@@ -117,11 +109,3 @@ def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.
 def _channels_last(network: nn.Module) -> nn.Module:
     converted: nn.Module = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return converted
-
-
-def _replace_head(network: nn.Module, outputs: int, classes: int, name: str) -> None:
-    heads = [(path, layer) for path, layer in network.named_modules() if isinstance(layer, nn.Linear)]
-    if not heads or heads[-1][1].out_features != outputs:
-        raise ModelError(f"{name} returns {outputs} logits for {classes} classes, and has no last nn.Linear to replace")
-    path, head = heads[-1]
-    network.set_submodule(path, nn.Linear(head.in_features, classes))
