@@ -1,15 +1,13 @@
 """The bundle format: a private folder with `manifest.json` and one safetensors file. It holds no key, mask or code."""
 
 import hashlib
-import json
-import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -18,41 +16,20 @@ from keyfold.core.checkpoints import Tensors, nested, packed, section
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError
 from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
-from keyfold.core.spec import Spec, explain
-from keyfold.data import Preprocessing
+from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Custom, Key
 from keyfold.defence.key import as_key
+from keyfold.models.manifest import CHECKPOINTS, FORMAT, MANIFEST, Manifest, part_of_bundle, read_manifest
 from keyfold.nets import ARCHITECTURES, Architecture, architecture_for
-from keyfold.training import Classifier, Recipe
+from keyfold.training import Classifier
 from keyfold.training.classifier import network_for
 from keyfold.training.trainer import Arch
 
-FORMAT = 1
-MANIFEST = "manifest.json"
-CHECKPOINTS = ".checkpoints"
+__all__ = ["CHECKPOINTS", "MANIFEST", "OURS", "check_vacant", "key_path", "load", "read_manifest", "save"]
+
 OURS = (MANIFEST, "weights-*.safetensors", CHECKPOINTS)
 
-_LARGEST_MANIFEST = 8 << 20
-_LARGEST_WEIGHTS = 16 << 30
-
-
-class Manifest(Spec):
-    """What `manifest.json` holds. The recipe names the architecture; the weights' digest names their file."""
-
-    format: Literal[1]
-    keyfold: str
-    recipe: Recipe
-    classes: tuple[str, ...] = Field(min_length=2, max_length=100_000)
-    preprocessing: Preprocessing
-    key_check: str | None = Field(pattern="^[0-9a-f]{32}$")
-    seeded: bool
-    weights_sha256: str = Field(pattern="^[0-9a-f]{64}$")
-    weights_bytes: int = Field(ge=8, le=_LARGEST_WEIGHTS)
-
-    @property
-    def weights(self) -> str:
-        """The name of the weights' file."""
-        return f"weights-{self.weights_sha256[:16]}.safetensors"
+_HEADER_BYTES_A_TENSOR = 256
 
 
 def key_path(bundle: PathLike) -> Path:
@@ -71,7 +48,15 @@ def check_vacant(folder: Path, *, overwrite: bool) -> None:
         try:
             read_manifest(folder)
         except BundleError:
-            raise OutputError(f"{folder} holds other work ({MANIFEST}); choose an empty or new folder") from None
+            raise OutputError(
+                f"{folder} holds other work (a {MANIFEST} that this keyfold cannot read); choose an empty or new folder"
+            ) from None
+
+
+def _tensors(model: Classifier, hashes: Tensor) -> Tensors:
+    """Return what the weights' file holds: float32 throughout, even if the model was cast since its training."""
+    state = {name: value.float() if value.is_floating_point() else value for name, value in model.state_dict().items()}
+    return nested(model=state, data={"hashes": hashes})
 
 
 def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
@@ -82,7 +67,7 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
     if not isinstance(model, Classifier):
         raise ModelError(f"only a model from keyfold.train or keyfold.load can be saved, not {type(model).__name__}")
     folder = Path(path)
-    content = packed(nested(model=model.state_dict(), data={"hashes": model.trained_on}))
+    content = packed(_tensors(model, model.trained_on))
     manifest = Manifest(
         format=FORMAT,
         keyfold=__version__,
@@ -91,6 +76,7 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
         preprocessing=model.preprocessing,
         key_check=model.key_check,
         seeded=model.seeded,
+        images=len(model.trained_on),
         weights_sha256=hashlib.sha256(content).hexdigest(),
         weights_bytes=len(content),
     )
@@ -102,54 +88,10 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
             model.generated_key.save(beside)
         # The manifest goes last and names its own weights, so a kill at any moment leaves the old model or the new.
         write_atomic(folder / manifest.weights, content, private=True)
-        write_atomic(folder / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n", private=True)
+        write_atomic(folder / MANIFEST, manifest.content(), private=True)
         for stale in folder.glob("weights-*.safetensors"):
             if stale.name != manifest.weights:
                 stale.unlink()
-
-
-def _read(path: Path, most: int) -> bytes:
-    if path.exists() and not (path.is_file() and path.resolve().parent == path.parent.resolve()):
-        raise BundleError(f"{path} is not a plain file inside the bundle")
-    try:
-        if path.stat().st_size > most:
-            raise BundleError(f"{path} is larger than it can be: the bundle is damaged")
-        return path.read_bytes()
-    except OSError as error:
-        raise BundleError(f"cannot read {path}: {error.strerror}") from None
-
-
-def read_manifest(path: PathLike) -> Manifest:
-    """Return a bundle's checked manifest."""
-    file = Path(path) / MANIFEST
-    if not file.parent.is_dir():
-        raise BundleError(f"there is no bundle at {path}: it must be the folder that training wrote")
-    if (file.parent / CHECKPOINTS).is_dir() and not file.exists():
-        raise BundleError(f"the training of {path} has not finished: run the same command again to go on")
-    try:
-        fields = json.loads(_read(file, _LARGEST_MANIFEST))
-        version = fields["format"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise BundleError(f"{file} is cut short or is not a keyfold manifest") from None
-    if isinstance(version, int) and version > FORMAT:
-        raise BundleError(f"{path} has bundle format {version}, newer than this keyfold's {FORMAT}: upgrade keyfold")
-    try:
-        return Manifest.model_validate(fields)
-    except ValidationError as error:
-        raise BundleError(f"{file} is damaged: {explain(error)}") from None
-
-
-def _read_weights(folder: Path, manifest: Manifest) -> Tensors:
-    file = folder / manifest.weights
-    content = _read(file, manifest.weights_bytes)
-    if len(content) < manifest.weights_bytes:
-        raise BundleError(f"{file} is truncated: it has {len(content):,} of {manifest.weights_bytes:,} bytes")
-    if hashlib.sha256(content).hexdigest() != manifest.weights_sha256:
-        raise BundleError(f"{file} is damaged: its checksum differs from the manifest's")
-    try:
-        return safetensors.torch.load(content)
-    except (SafetensorError, KeyError, RuntimeError, ValueError):
-        raise BundleError(f"{file} is not a safetensors file") from None
 
 
 def _matching_key(folder: Path, manifest: Manifest, key: Key | PathLike | None) -> Key | None:
@@ -165,17 +107,54 @@ def _matching_key(folder: Path, manifest: Manifest, key: Key | PathLike | None) 
     return found
 
 
-def _check_size(folder: Path, manifest: Manifest, architecture: Architecture, weights: Tensors) -> None:
+def _misfit(folder: Path, manifest: Manifest) -> BundleError:
+    return BundleError(f"the weights in {folder} do not fit the network {manifest.recipe.arch!r} that it describes")
+
+
+def _check_size(folder: Path, manifest: Manifest, architecture: Architecture) -> None:
     """Refuse a manifest that asks for more weights than the file holds, before any memory goes to them."""
-    layout, held = manifest.recipe.layout, sum(tensor.numel() for tensor in weights.values())
-    needed = 0
+    file, layout, shape = folder / manifest.weights, manifest.recipe.layout, manifest.preprocessing.shape
+    with part_of_bundle(file) as (_, size):
+        if size != manifest.weights_bytes:
+            state = "truncated" if size < manifest.weights_bytes else "damaged"
+            raise BundleError(f"{file} is {state}: it has {size:,} bytes in place of {manifest.weights_bytes:,}")
+    layout.check_size(shape)
+    each: dict[str | None, int] = {}
     for j, channel in enumerate(layout.channels):
-        if (channel.arch or architecture.name) in ARCHITECTURES:
-            with torch.device("meta"):
-                network = network_for(layout, j, architecture, manifest.preprocessing.shape, len(manifest.classes))
-            needed += channel.classifiers * sum(math.prod(weight.shape) for weight in network.parameters())
-        if needed > held:
-            raise BundleError(f"{folder} is damaged: its weights do not fit the networks that its manifest describes")
+        if channel.arch not in each:
+            # A user's own code may not work without real tensors, so one such network is made.
+            imagined = torch.device("meta") if channel.arch or architecture.built_in else nullcontext()
+            with fenced_globals(0, torch.device("cpu")), imagined:
+                network = network_for(layout, j, architecture, shape, len(manifest.classes))
+            each[channel.arch] = sum(weight.nbytes for weight in network.parameters())
+    if sum(channel.classifiers * each[channel.arch] for channel in layout.channels) > size:
+        raise _misfit(folder, manifest)
+
+
+def _read_weights(folder: Path, manifest: Manifest, expected: Tensors) -> Tensors:
+    """Return the file's tensors, having read no more than ones like `expected` can take."""
+    file = folder / manifest.weights
+    with part_of_bundle(file) as (opened, size):
+        header = int.from_bytes(opened.read(8), "little")
+        if header > sum(len(name.encode()) + _HEADER_BYTES_A_TENSOR for name in expected):
+            raise BundleError(f"{file} is not a safetensors file of this model")
+        if size != 8 + header + sum(tensor.nbytes for tensor in expected.values()):
+            raise _misfit(folder, manifest)
+        opened.seek(0)
+        content = opened.read(size)
+    if hashlib.sha256(content).hexdigest() != manifest.weights_sha256:
+        raise BundleError(f"{file} is damaged: its checksum differs from the manifest's")
+    try:
+        weights = safetensors.torch.load(content)
+    except (SafetensorError, KeyError, RuntimeError, ValueError):
+        raise BundleError(f"{file} is not a safetensors file") from None
+    if _forms(weights) != _forms(expected):
+        raise _misfit(folder, manifest)
+    return weights
+
+
+def _forms(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def load(
@@ -200,17 +179,17 @@ def load(
     if isinstance(recipe.layout.filter, Custom):
         recipe = recipe.but(layout=recipe.layout.but(filter=Custom(function=filter)))
     architecture = architecture_for(recipe.arch if arch is None or recipe.arch in ARCHITECTURES else arch)
-    weights = _read_weights(folder, manifest)
     try:
-        _check_size(folder, manifest, architecture, weights)
+        _check_size(folder, manifest, architecture)
         model = Classifier(recipe, architecture, manifest.classes, manifest.preprocessing, key)
+        weights = _read_weights(folder, manifest, _tensors(model, torch.empty(manifest.images, dtype=torch.long)))
         model.load_state_dict(section(weights, "model"))
-        model.trained_on = weights["data/hashes"].long().flatten()
-    except (RuntimeError, KeyError):
-        raise BundleError(f"the weights in {folder} do not fit the network {architecture.name!r}") from None
+    except (RuntimeError, MemoryError) as error:
+        cause = str(error).partition("\n")[0][:200] or "out of memory"
+        raise BundleError(f"cannot build the model that {folder} describes: {cause}") from None
     except ModelError:
         raise
     except KeyfoldError as error:
         raise BundleError(f"{folder} is damaged: {error}") from None
-    model.seeded = manifest.seeded
+    model.trained_on, model.seeded = weights["data/hashes"], manifest.seeded
     return model.to(choose_device(device))

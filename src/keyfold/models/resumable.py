@@ -1,13 +1,14 @@
 """Training straight into a bundle's folder, in a way that survives being killed."""
 
-import shutil
+import os
 from pathlib import Path
 
 import torch
 
 from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.devices import Device, choose_device
-from keyfold.core.files import PathLike, claim_folder
+from keyfold.core.errors import BundleError
+from keyfold.core.files import PathLike, claim_folder, discard
 from keyfold.core.progress import note
 from keyfold.core.seeds import fresh_seed
 from keyfold.defence import Key
@@ -33,30 +34,40 @@ def train_bundle(
     """
     folder, where = Path(path), choose_device(device)
     secret = None if key is None else as_key(key)
-    interrupted = (folder / CHECKPOINTS).exists()
-    check_vacant(folder, overwrite=overwrite or interrupted)
+    unfinished = folder / CHECKPOINTS
+    check_vacant(folder, overwrite=overwrite or os.path.lexists(unfinished))
     with claim_folder(folder, OURS, private=True):
         if secret is None and plan.recipe.layout.keyed:
             secret = _key_beside(folder)
-        work = folder / CHECKPOINTS / digest_of(plan_digest(plan), secret and secret.check, seed, where.type)
-        # Only the very run that was cut off may replace a finished model unasked.
-        check_vacant(folder, overwrite=overwrite or work.exists())
-        if interrupted and not work.exists():
+        work = unfinished / digest_of(plan_digest(plan), secret and secret.check, seed, where.type)
+        checkpoints = Checkpoints(work)
+        # A run that was cut off while saving may find its own model there.
+        check_vacant(folder, overwrite=overwrite or checkpoints.read("saving") is not None)
+        if any(unfinished.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
-        model = carry_out(plan, secret, _kept_seed(Checkpoints(work), seed), where, work)
+        model = carry_out(plan, secret, _kept_seed(checkpoints, seed), where, work)
         model.seeded = seed is not None
+        checkpoints.write("saving", {})
         save(model, folder, overwrite=True)
-        shutil.rmtree(folder / CHECKPOINTS)
+        discard(unfinished)
     return model
 
 
 def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: Device = None) -> Classifier:
-    """Return the model that `plan`, `key` and `seed` give, from a bundle under `home` if it was trained before."""
+    """Return the model that `plan`, `key` and `seed` give, from a bundle under `home` if it was trained before.
+
+    A second run that needs the same model waits for the first. A damaged bundle is trained again.
+    """
     folder = home / digest_of(plan_digest(plan), key and key.check, seed)
-    if (folder / MANIFEST).exists():
-        function = getattr(plan.recipe.layout.filter, "function", None)
-        return load(folder, key, arch=plan.architecture, filter=function, device=device)
-    return train_bundle(plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device)
+    with claim_folder(folder, OURS, private=True, wait=True):
+        if (folder / MANIFEST).exists():
+            function = getattr(plan.recipe.layout.filter, "function", None)
+            try:
+                return load(folder, key, arch=plan.architecture, filter=function, device=device)
+            except BundleError as error:
+                note(f"A kept model is trained again, as {error}.")
+                (folder / MANIFEST).unlink()
+        return train_bundle(plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device)
 
 
 def _key_beside(folder: Path) -> Key:
