@@ -13,6 +13,7 @@ from keyfold.core.losses import Goal
 from keyfold.core.search import Answer, Search
 from keyfold.core.threats import TINY, feasible
 
+_CAUTIOUS = 3
 _BACK_OFFS = 3
 
 
@@ -41,11 +42,16 @@ class DeepFool(Attack):
             count = -(-self.candidates // 2) if step else self.candidates
             probe = search.gradient(rows.point, partial(_leads, count=count), offer=False)
             gradients = feasible(probe.gradient, rows.point[:, None])
-            slopes = threat.slope(gradients.flatten(0, 1)).view(len(search), -1)
+            # A slope that counts the values held at 0 or 1 gives short steps, which follow a bend but close in slowly.
+            slopes = threat.slope((probe.gradient if step < _CAUTIOUS else gradients).flatten(0, 1)).view(
+                len(search), -1
+            )
             # The floor grows, so that an image stuck just short of the real decision gets across.
             gaps = probe.loss.abs() + 1e-4 * 1.3**step * probe.logits.std(1, keepdim=True)
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]
+            if step < _CAUTIOUS and threat.norm == "l2":
+                distance = distance * threat.slope(gradient) / slopes.gather(1, nearest[:, None])[:, 0]
             length = per_image(distance.nan_to_num(0, 0), gradient) * (1 + self.overshoot)
             before = rows.point
             rows.point = (before + length * threat.steepest(gradient, before)).clamp(0, 1)

@@ -52,9 +52,7 @@ class FMN(Attack):
             rows.heading = rows.heading.lerp(unit(probe.gradient if sparse else gradient), 1 - _MOMENTUM[threat.norm])
 
             if isinstance(threat, L0):
-                rows.point = threat.best_corner(
-                    search.origin, rows.heading, rows.point, 0.3 * (1.05 - cooling), rows.radius
-                )
+                rows.point = threat.best_corner(search.origin, rows.heading, rows.point, cooling, rows.radius)
             else:
                 length = self.step_size * (0.01 + cooling) * rows.radius
                 if threat.norm == "l2":

@@ -17,7 +17,8 @@ class Patience:
     """Gives up on an image only when every sign agrees that its margin will not reach 0.
 
     Progress is slowing, and its pace over the last `window` steps would fall short even if it lasted. So would
-    `reserve` times the progress so far, plus three times the most that the gradient promises within the budget.
+    `reserve` times the progress so far (less as the steps run out), plus three times the most that the gradient
+    promises within the budget.
     """
 
     window: int
@@ -39,7 +40,7 @@ class Patience:
         # On a plateau, as saturated units make, neither the pace nor the gradient says what lies beyond.
         slowing = (gain <= 1.1 * rows.gain) & (progress > _PLATEAU * least)
         rows.earlier_margin, rows.gain = least, gain
-        hope = self.reserve * progress
+        hope = self.reserve * (1 - step / steps) * progress
         if gradient is not None:
             threat = search.threat
             corner = search.origin.add(threat.steepest(gradient, search.origin), alpha=threat.radius)

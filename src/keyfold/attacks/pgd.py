@@ -2,25 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience
 from keyfold.core.images import per_image
 from keyfold.core.losses import LOSSES, LossName
 from keyfold.core.search import Search
-from keyfold.core.threats import TINY
+from keyfold.core.threats import L0, TINY
 
 _PATIENCE = Patience(window=2, reserve=0.15)
+_SPARSE_MOMENTUM = 0.9
 
 
 @dataclass(frozen=True)
 class PGD(Attack):
     """Projected gradient descent (Madry et al., 2018), with optional momentum (Dong et al., 2018). L∞, L2 and L0.
 
-    `step_size` is in the threat's units; by default it falls from half the budget towards 0. `momentum` is the share
-    of the past direction that is kept. With `give_up`, an image stops once its margin is out of reach.
+    `step_size` is in the threat's units; by default it falls from about the budget towards 0, and in L0 each step
+    sets the most promising pixels to 0 or 1. `momentum` is the share of the past direction that is kept.
+    With `give_up`, an image stops once its margin is out of reach.
 
         kf.attack(model, x, y, kf.Linf(0.1), PGD(steps=40, step_size=0.01))
     """
@@ -52,15 +56,11 @@ class PGD(Attack):
             for step in range(self.steps):
                 # In training, a single step's result is the step, so its starting point is no candidate.
                 probe = search.gradient(rows.point, loss, offer=self.steps > 1 or search.stop_early)
-                direction, hopeless = probe.gradient, None
+                hopeless = None
                 if give_up:
                     margin = probe.margin if self.loss == "ce" else -probe.loss
                     hopeless = _PATIENCE.exhausted(search, rows, margin, step, self.steps, probe.gradient)
-                if self.momentum:
-                    scale = per_image(direction.abs().mean((1, 2, 3)).clamp_min(TINY), direction)
-                    direction = rows.velocity = self.momentum * rows.velocity + direction / scale
-                moved = rows.point.add(threat.steepest(direction, rows.point), alpha=self._size(search, step))
-                rows.point = threat.project(search.origin, moved)
+                rows.point = self._moved(search, rows, probe.gradient, step)
                 if not search.retire(hopeless):
                     break
             else:
@@ -69,12 +69,18 @@ class PGD(Attack):
                 else:
                     search.conclude(rows.point)
 
-    def _size(self, search: Search, step: int) -> float:
-        if self.step_size is not None:
-            return self.step_size
-        # An L0 step is in pixel values, and must be long enough for a new pixel to displace one that is held.
-        first = {"linf": 0.5 * search.threat.radius, "l2": search.threat.radius, "l0": 3.0}[search.threat.norm]
-        return max(first * (1 + math.cos(math.pi * step / self.steps)) / 2, 2 * first / self.steps**2)
+    def _moved(self, search: Search, rows: SimpleNamespace, direction: Tensor, step: int) -> Tensor:
+        threat, cooling = search.threat, (1 + math.cos(math.pi * step / self.steps)) / 2
+        jumps = threat.norm == "l0" and self.step_size is None
+        if momentum := self.momentum or (_SPARSE_MOMENTUM if jumps else 0):
+            scale = per_image(direction.abs().mean((1, 2, 3)).clamp_min(TINY), direction)
+            direction = rows.velocity = momentum * rows.velocity + direction / scale
+        if jumps and isinstance(threat, L0):
+            return threat.best_corner(search.origin, direction, rows.point, cooling)
+        size = self.step_size
+        if size is None:
+            size = threat.radius * (0.5 if threat.norm == "linf" else 1) * max(cooling, 2 / self.steps**2)
+        return threat.project(search.origin, rows.point.add(threat.steepest(direction, rows.point), alpha=size))
 
 
 @dataclass(frozen=True)

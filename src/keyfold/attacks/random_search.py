@@ -28,7 +28,7 @@ class _RandomSearch(Attack):
 
     def run(self, search: Search) -> None:
         rows, steps = search.begin(), self.queries // search.repeats
-        patience = Patience(window=max(50, steps // 25), reserve=0.1)
+        patience = Patience(window=max(50, steps // 25), reserve=2)
         if not steps:
             return
         rows.state = self._first(search)

@@ -210,15 +210,15 @@ class L0(Threat):
         return torch.where(self.largest((points - origin).square().sum(1, keepdim=True), radius), points, origin)
 
     def best_corner(
-        self, origin: Tensor, gradient: Tensor, held: Tensor, loyalty: Radius, radius: Radius | None = None
+        self, origin: Tensor, gradient: Tensor, held: Tensor, heat: Radius, radius: Radius | None = None
     ) -> Tensor:
         """Return the image that gains the most on a linear function: `radius` pixels, each plane at 0 or 1.
 
-        A pixel that is changed in `held` counts for more by the share `loyalty`, which lets a search settle.
+        As `heat` falls from 1 to 0, the pixels that are changed in `held` count for more, so that a search settles.
         """
         extreme = (gradient > 0).to(origin.dtype)
         gain = (gradient * (extreme - origin)).sum(1, keepdim=True)
-        gain = gain * (1 + _spread(loyalty, gain) * (held != origin).any(1, keepdim=True))
+        gain = gain * (1 + 0.3 * (1.05 - _spread(heat, gain)) * (held != origin).any(1, keepdim=True))
         return torch.where(self.largest(gain, radius) & (gain > 0), extreme, origin)
 
     def largest(self, weight: Tensor, radius: Radius | None = None) -> Tensor:
