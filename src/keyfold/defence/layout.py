@@ -49,7 +49,8 @@ class Channel(Spec):
     @property
     def keyed(self) -> bool:
         """Whether what its networks see depends on the key."""
-        return self.scrambler is not None or isinstance(self.transform, Projection)
+        # With nothing in between, a transform that loses nothing is undone exactly.
+        return self.scrambler is not None or (isinstance(self.transform, Projection) and self.transform.keep < 1)
 
     def lens(self, shape: Shape, channel_key: Key | None, classifier: int) -> nn.Module:
         """Return what stands before network number `classifier`, given this channel's own key."""

@@ -1,6 +1,7 @@
 """The first half of DAT: examples from several attacks on local models."""
 
 import torch
+from torch import Tensor
 
 from keyfold.attacks.catalogue import check_fit
 from keyfold.attacks.run import attack
@@ -14,7 +15,7 @@ from keyfold.training.objectives import scaled
 from keyfold.training.recipe import Diverse, Examples, Recipe
 from keyfold.workers import spread
 
-_Job = tuple[int, Examples, Threat, Split, int]
+_Job = tuple[int, Examples, Threat, Split, Tensor | None, int]
 
 
 def threats_of(recipe: Recipe, settings: Diverse) -> list[Threat]:
@@ -22,7 +23,7 @@ def threats_of(recipe: Recipe, settings: Diverse) -> list[Threat]:
     own = scaled(parse_threat(recipe.threats[0]), recipe.strength)
     threats = [parse_threat(examples.threat or own) for examples in settings.attacks]
     for examples, threat in zip(settings.attacks, threats, strict=True):
-        check_fit(examples.attack(), threat, Access.GRADIENTS, targeted=False)
+        check_fit(examples.attack(), threat, Access.GRADIENTS, targeted=examples.targeted)
     return threats
 
 
@@ -32,9 +33,12 @@ def diverse_examples(local: list[Model], settings: Diverse, course: Course, seed
     for number, (examples, threat) in enumerate(
         zip(settings.attacks, threats_of(course.recipe, settings), strict=True)
     ):
-        order = torch.randperm(len(course.train), generator=generator_for(derive_seed(seed, number)))
+        generator = generator_for(derive_seed(seed, number))
+        order = torch.randperm(len(course.train), generator=generator)
         for owner, rows in enumerate(order[: examples.count].tensor_split(len(local))):
-            jobs.append((owner, examples, threat, course.train[rows], derive_seed(seed, number, owner)))
+            split = course.train[rows]
+            target = _wrong_classes(split.labels, course.train.labels, generator) if examples.targeted else None
+            jobs.append((owner, examples, threat, split, target, derive_seed(seed, number, owner)))
     made = {number: course.checkpoints.read(f"examples {number}") for number in range(len(jobs))}
     missing = [number for number, tensors in made.items() if tensors is None]
     for place, tensors in spread(_generate, local, [jobs[number] for number in missing], device):
@@ -44,11 +48,15 @@ def diverse_examples(local: list[Model], settings: Diverse, course: Course, seed
     return Split(images, torch.cat([job[3].labels.cpu() for job in jobs]))
 
 
-def _generate(local: list[Model], job: _Job, device: torch.device) -> dict[str, torch.Tensor]:
-    owner, examples, threat, (images, labels), seed = job
+def _wrong_classes(labels: Tensor, all_labels: Tensor, generator: torch.Generator) -> Tensor:
+    classes = int(all_labels.max()) + 1
+    return (labels.cpu() + torch.randint(1, classes, labels.shape, generator=generator)) % classes
+
+
+def _generate(local: list[Model], job: _Job, device: torch.device) -> dict[str, Tensor]:
+    owner, examples, threat, (images, labels), target, seed = job
     model = local[owner]
     if isinstance(model, torch.nn.Module):
         model.to(device)
-    return {
-        "images": attack(model, images, labels, threat, examples.attack(), stop_early=False, seed=seed).images.cpu()
-    }
+    result = attack(model, images, labels, threat, examples.attack(), target=target, stop_early=False, seed=seed)
+    return {"images": result.images.cpu()}

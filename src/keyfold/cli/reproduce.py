@@ -1,0 +1,36 @@
+"""`keyfold reproduce`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from keyfold.cli import options
+
+
+def reproduce(
+    paper: Annotated[str, Argument(metavar="PAPER", help="kda or dat.", show_default=False)],
+    data: Annotated[str, Option(help="MNIST, Fashion-MNIST, CIFAR-10 or any other data that `keyfold train` reads.")],
+    out: Annotated[Path, Option(help="The folder for the report and the run's private files.")] = Path("results"),
+    scale: Annotated[str, Option(help="laptop, or paper for the published settings.")] = "laptop",
+    dataset: Annotated[
+        str | None,
+        Option(help="Whose published figures to show: mnist, fashion-mnist, cifar10 or other. By default recognised."),
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Train every network for this long instead.")] = None,
+    limit: options.Limit = None,
+    seed: Annotated[int | None, Option(help="Fixes all randomness but the key's. By default secret.")] = None,
+    device: options.Device = None,
+    ray: options.Ray = None,
+) -> None:
+    """Rerun a paper's experiments, with its figures beside ours. Run it again to go on after an interruption."""
+    from keyfold import papers
+    from keyfold.core.progress import show_progress
+    from keyfold.workers import cluster
+
+    with show_progress(), cluster(ray, device):
+        report = papers.reproduce(
+            paper, data, out, scale=scale, dataset=dataset, epochs=epochs, limit=limit, seed=seed, device=device
+        )
+    print(f"Wrote {len(report.tables)} tables to {out / 'report.html'} and {out / 'report.json'}.")
+    print(f"The run's key and models are in {out / 'private'}: share the report without it.")

@@ -1,0 +1,159 @@
+"""Trains and attacks for an experiment, and keeps what is finished, so that nothing is done twice.
+
+Only the models live on the device. Images, labels and results stay on the CPU.
+"""
+
+import copy
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from keyfold.attacks import Attack
+from keyfold.attacks.run import attack, shard_size
+from keyfold.core.checkpoints import Checkpoints, Tensors
+from keyfold.core.images import to_float
+from keyfold.core.progress import note
+from keyfold.core.seeds import derive_seed
+from keyfold.core.threats import Threat
+from keyfold.data import Data, Split
+from keyfold.defence import Ensemble, Key
+from keyfold.models.identity import digest_of
+from keyfold.models.resumable import trained_once
+from keyfold.training import Classifier, Diverse, Recipe
+from keyfold.training.diverse import diverse_examples
+from keyfold.training.loop import Course, fit
+from keyfold.training.objectives import Stored
+from keyfold.training.trainer import plan_training
+from keyfold.workers import spread
+
+_CPU_SHARD = 128
+_BATCH = 250
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An attack to run. With `stop_early`, each image stops at its first success."""
+
+    threat: Threat
+    method: Attack
+    stop_early: bool = False
+
+
+@dataclass(frozen=True)
+class Attacked:
+    """N float images before and after an attack, their true labels, and where the attack met its goal."""
+
+    clean: Tensor
+    images: Tensor
+    labels: Tensor
+    success: Tensor
+
+    @property
+    def sizes(self) -> Tensor:
+        """The L2 norm of each of the N changes."""
+        return (self.images - self.clean).flatten(1).square().sum(1).sqrt()
+
+
+def percent(marks: Tensor) -> float:
+    """Return the share of `marks` that are true, in percent."""
+    return 100 * float(marks.double().mean())
+
+
+def member_logits(model: Ensemble, images: Tensor) -> Tensor:
+    """Return the M×N×K logits of each of a model's networks, from which any choice of them can be judged."""
+    parts = []
+    with torch.no_grad():
+        for batch in images.split(_BATCH):
+            filtered = model.filter(to_float(batch.to(model.threshold.device)))
+            parts.append(torch.stack([member(filtered) for member in model.members]).cpu())
+    return torch.cat(parts, 1)
+
+
+def _attack_shard(
+    shared: tuple[Ensemble, Trial], job: tuple[Tensor, Tensor, Tensor | None, int], device: torch.device
+) -> Tensors:
+    (model, trial), (images, labels, target, seed) = shared, job
+    threat, method = trial.threat, trial.method
+    result = attack(
+        model.to(device), images, labels, threat, method, target=target, stop_early=trial.stop_early, seed=seed
+    )
+    return {"images": result.images, "success": result.success, "queries": result.queries}
+
+
+class Lab:
+    """One run's data, secrets and private `folder`. `dataset` names the paper's data set that `data` is, if any."""
+
+    def __init__(self, data: Data, dataset: str | None, folder: Path, key: Key, seed: int, device: torch.device):
+        self.data, self.dataset, self.key, self.seed, self.device = data, dataset, key, seed, device
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.passes: dict[str, int] = defaultdict(int)
+        self._stage = ""
+        self._models, self._shards = folder / "models", Checkpoints(folder / "examples")
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Time the block, and tell the user."""
+        start, self._stage = time.monotonic(), name
+        yield
+        spent = time.monotonic() - start
+        self.seconds[name] += spent
+        note(f"{name}: {spent:.1f} s")
+
+    def test_images(self, count: int) -> Split:
+        """Return the first `count` test images, as floats."""
+        images, labels = self.data.test[:count]
+        return Split(to_float(images).cpu(), labels.cpu())
+
+    def train(self, role: str, recipe: Recipe) -> Classifier:
+        """Return the model that plays `role`, which gives it a key and a seed of its own."""
+        key = self.key.derive(role) if recipe.layout.keyed else None
+        seed = derive_seed(self.seed, role)
+        with self.stage(f"Training the {role} ({recipe.arch})"):
+            return trained_once(plan_training(self.data, recipe), self._models, key=key, seed=seed, device=self.device)
+
+    def train_further(
+        self, role: str, trained: Classifier, local: Classifier, settings: Diverse, epochs: int
+    ) -> Classifier:
+        """Return a copy of `trained` after DAT's second stage. The `dat` recipe would train both models again first."""
+        model, seed, data = copy.deepcopy(trained), derive_seed(self.seed, role), self.data
+        recipe = trained.recipe.but(epochs=epochs)
+        work = self._models / digest_of(trained, local, recipe, settings, data.train.fingerprint, seed)
+        course = Course(recipe, data.train, data.val, Checkpoints(work))
+        with self.stage(f"Making examples for the {role}"):
+            stored = diverse_examples([local], settings, course, seed, self.device)
+        with self.stage(f"Training the {role} further"):
+            fit(role, model.members[0], Stored(model, stored, settings.mix, self.device), course, seed, self.device)
+        return model
+
+    def attack(self, model: Ensemble, split: Split, trial: Trial, target: Tensor | None = None) -> Attacked:
+        """Attack `split`, aiming at the N classes `target` if they are given. Finished shards are kept."""
+        images, labels = to_float(split.images).cpu(), split.labels.cpu()
+        # A GPU takes as long for a few images as for thousands.
+        size = _CPU_SHARD if self.device.type == "cpu" else shard_size(images, self.device)
+        identity = digest_of(model, model.layout.model_dump_json(), trial, self.seed)
+        jobs = {}
+        for first in range(0, len(images), size):
+            rows = slice(first, first + size)
+            aim = None if target is None else target[rows]
+            job = (images[rows], labels[rows], aim, derive_seed(self.seed, "attack", first))
+            jobs[digest_of(identity, *job)] = job
+        kept = {name: tensors for name in jobs if (tensors := self._shards.read(name))}
+        missing = [name for name in jobs if name not in kept]
+        for place, tensors in spread(_attack_shard, (model, trial), [jobs[name] for name in missing], self.device):
+            self._shards.write(missing[place], tensors)
+            kept[missing[place]] = tensors
+        found, success = (torch.cat([kept[name][part] for name in jobs]) for part in ("images", "success"))
+        self.passes[self._stage] += len(model.members) * sum(int(kept[name]["queries"].sum()) for name in jobs)
+        return Attacked(images, found, labels, success)
+
+    def aim(self, labels: Tensor, count: int = 1) -> Tensor:
+        """Return N×`count` wrong classes. Successive images take the other classes in turn."""
+        classes = len(self.data.classes)
+        turn = torch.arange(len(labels) * count).view(-1, count) % (classes - 1)
+        return (labels[:, None] + 1 + turn) % classes

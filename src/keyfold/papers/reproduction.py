@@ -1,0 +1,144 @@
+"""Runs one paper's experiments on one data set, in a folder from which an interrupted run goes on."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from keyfold import __version__
+from keyfold.core.devices import Device, choose_device
+from keyfold.core.errors import DataError, OutputError, require
+from keyfold.core.files import PathLike, claim_folder, write_atomic
+from keyfold.core.images import shape_text
+from keyfold.core.progress import note
+from keyfold.core.seeds import derive_seed
+from keyfold.data import Data, load_data
+from keyfold.defence import Key
+from keyfold.models.identity import digest_of
+from keyfold.papers import dat, kda
+from keyfold.papers.lab import Lab
+from keyfold.papers.page import render
+from keyfold.papers.published import DATASETS, recognise
+from keyfold.papers.results import Reproduction, Setting, Table
+from keyfold.papers.scales import DatScale, KdaScale, dat_scales, kda_scales
+
+_HTML, _JSON, _PRIVATE = "report.html", "report.json", "private"
+
+
+def reproduce(
+    paper: str,
+    data: Any,
+    out: PathLike,
+    *,
+    scale: str | KdaScale | DatScale = "laptop",
+    dataset: str | None = None,
+    epochs: int | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    device: Device = None,
+) -> Reproduction:
+    """Rerun a paper's experiments, and write `report.html` and `report.json` to `out` after each table.
+
+    The run's key, models and examples stay in `out/private`. A later call reuses all that has not changed.
+
+    Args:
+        paper: `"kda"` or `"dat"`.
+        data: A `Data`, or anything that `load_data` reads.
+        out: A new folder, or that of an earlier reproduction.
+        scale: `"laptop"`, `"paper"`, or settings from `keyfold.papers.scales`.
+        dataset: Whose published figures to show: `"mnist"`, `"fashion-mnist"`, `"cifar10"`, or `"other"` for none.
+            By default the data set is recognised.
+        epochs: Trains every network for this long instead.
+        limit: Attacks at most this many test images.
+        seed: Fixes all randomness but the key's. By default it is secret, and the same for each run in `out`.
+        device: By default the GPU if there is one.
+    """
+    require(paper in ("kda", "dat"), f"there is no paper '{paper}'; choose kda or dat")
+    require(dataset in (None, "other", *DATASETS), f"the data set must be one of {', '.join(DATASETS)} or other")
+    require(limit is None or limit > 0, f"the limit must be 1 or more, not {limit}")
+    where, data = choose_device(device), data if isinstance(data, Data) else load_data(data)
+    if not (len(data.test) and len(data.val)):
+        raise DataError("a reproduction needs validation and test images, and this data is too small to give both")
+    dataset = _dataset_of(data, dataset)
+    scales = (kda_scales if paper == "kda" else dat_scales)(data.preprocessing.shape)
+    require(not isinstance(scale, str) or scale in scales, f"there is no scale '{scale}'; choose laptop or paper")
+    chosen = scales[scale] if isinstance(scale, str) else scale
+    require(isinstance(chosen, type(scales["paper"])), f"these are not settings of the {paper.upper()} paper")
+    settings = (chosen if epochs is None else chosen.lasting(epochs)).limited(min(len(data.test), limit or 1 << 62))
+    published = scales["paper"].describe()
+    report = Reproduction(
+        keyfold=__version__,
+        paper="kda" if paper == "kda" else "dat",
+        dataset=dataset,
+        scale=scale if isinstance(scale, str) and settings == chosen else "custom",
+        device=torch.cuda.get_device_name(where) if where.type == "cuda" else "CPU",
+        settings={
+            name: Setting(paper=published.get(name, "none"), ours=ours) for name, ours in settings.describe().items()
+        },
+        notes=(*_data_notes(data, dataset), *(kda if paper == "kda" else dat).NOTES),
+    )
+    folder = Path(out)
+    with claim_folder(folder, (_HTML, _JSON, _PRIVATE)):
+        key = _run_key(folder)
+        _notice_changes(folder / _PRIVATE / "run", digest_of(settings, seed, *_fingerprints(data)))
+        seed = derive_seed(0, key.derive("seed").check) if seed is None else seed
+        lab = Lab(data, dataset, folder / _PRIVATE, key, seed, where)
+        for part in (
+            kda.experiments(lab, settings) if isinstance(settings, KdaScale) else dat.experiments(lab, settings)
+        ):
+            kind = "tables" if isinstance(part, Table) else "pictures"
+            report = report.but(seconds=lab.seconds, passes=lab.passes, **{kind: (*getattr(report, kind), part)})
+            _write(report, folder)
+        report = report.but(finished=True)
+        _write(report, folder)
+    return report
+
+
+def _fingerprints(data: Data) -> list[str]:
+    return [split.fingerprint for split in (data.train, data.val, data.test)]
+
+
+def _dataset_of(data: Data, named: str | None) -> str | None:
+    if named not in DATASETS:
+        return None if named else recognise(data)
+    known, shape = DATASETS[named], data.preprocessing.shape
+    if known.shape != shape:
+        raise DataError(f"{known.title} has images of {shape_text(known.shape)}, but these are {shape_text(shape)}")
+    return named
+
+
+def _data_notes(data: Data, dataset: str | None) -> list[str]:
+    notes = [f"The models train on {len(data.train):,} images; {len(data.val):,} more are kept for validation."]
+    if dataset is None:
+        return [*notes, "The papers do not use this data, so there are no published figures beside ours."]
+    first = DATASETS[dataset].first_labels
+    if tuple(data.test.labels[: len(first)].tolist()) != first:
+        notes.append(
+            "This copy of the data is not in the original order, so the first test images are not the paper's. "
+            "If it was also re-encoded, as JPEG for instance, it has lost fine detail."
+        )
+    return notes
+
+
+def _run_key(folder: Path) -> Key:
+    """Return the folder's key, made on the first run. Having one is what marks a folder as a reproduction's."""
+    private = folder / _PRIVATE
+    path = private / "run.key"
+    if not path.exists():
+        if any(entry.exists() for entry in (folder / _HTML, folder / _JSON)) or any(private.glob("[!.]*")):
+            raise OutputError(f"{folder} holds other work, or has lost {path}; choose an empty or new folder")
+        private.mkdir(mode=0o700, exist_ok=True)
+        Key.generate().save(path)
+    private.chmod(0o700)
+    return Key.load(path)
+
+
+def _notice_changes(path: Path, digest: str) -> None:
+    if path.exists() and path.read_bytes() != digest.encode():
+        note("The data or settings differ from the last run's: only the work that they leave unchanged is reused.")
+    write_atomic(path, digest.encode(), private=True)
+
+
+def _write(report: Reproduction, folder: Path) -> None:
+    write_atomic(folder / _JSON, report.model_dump_json(indent=1).encode() + b"\n")
+    write_atomic(folder / _HTML, render(report).encode())

@@ -1,0 +1,175 @@
+"""Each paper's settings: as published, and cut down for a laptop."""
+
+from typing import Self
+
+from keyfold.core.spec import Spec
+from keyfold.defence.aggregation import AggregationName
+from keyfold.nets import Shape
+from keyfold.papers.published import CARLINI, RESNET, VGG
+from keyfold.training import Recipe
+
+_GREY = (1, 28, 28)
+
+
+def _describe(recipe: Recipe) -> str:
+    rate = f" at {recipe.learning_rate:g}" if recipe.learning_rate else ""
+    return f"{recipe.arch}, {recipe.epochs} epochs, {recipe.optimiser}{rate}, batches of {recipe.batch_size}"
+
+
+class Family(Spec):
+    """How to train the undefended networks and the channels that stand for some of the KDA paper's `networks`."""
+
+    networks: tuple[str, ...]
+    vanilla: Recipe
+    channel: Recipe
+    aggregation: AggregationName = "logits"
+
+    def lasting(self, epochs: int) -> Self:
+        """Return the same family, trained for `epochs`."""
+        return self.but(vanilla=self.vanilla.but(epochs=epochs), channel=self.channel.but(epochs=epochs))
+
+
+class Scale(Spec):
+    """What both papers set: how many of the first test images are attacked, and the effort of C&W."""
+
+    images: int = 1000
+    cw_steps: int
+    cw_searches: int
+
+    def describe(self) -> dict[str, str]:
+        """Return the settings in words, by name."""
+        return {"Test images": f"{self.images:,}", "C&W": f"{self.cw_searches} searches of {self.cw_steps:,} steps"}
+
+    def limited(self, images: int) -> Self:
+        """Return the same settings for at most `images` test images."""
+        return self.but(images=min(self.images, images))
+
+
+class KdaScale(Scale):
+    """The KDA paper's settings. `carlini` meets C&W, at `targets` classes an image; `deep` meets PGD and OnePixel.
+
+    A figure for randomly chosen channels is the mean over `draws` choices, or `pixel_draws` under direct attack.
+    """
+
+    carlini: Family
+    deep: tuple[Family, ...]
+    targets: int
+    cw_step_size: float | None = None
+    pixel_images: int = 1000
+    population: int = 400
+    generations: int = 10
+    draws: int = 10
+    pixel_draws: int = 10
+
+    def describe(self) -> dict[str, str]:
+        described = super().describe() | {"C&W targets an image": str(self.targets)}
+        for family in (self.carlini, *self.deep):
+            for network in family.networks:
+                described[f"{network}, vanilla"] = _describe(family.vanilla)
+                described[f"{network}, each channel"] = _describe(family.channel)
+        described["Random choices of channels"] = str(self.draws)
+        if self.deep:
+            described["OnePixel images"] = f"{self.pixel_images:,}"
+            described["OnePixel"] = f"population {self.population}, {self.generations} generations"
+            described["Random choices of channels under OnePixel"] = str(self.pixel_draws)
+        return described
+
+    def limited(self, images: int) -> Self:
+        return super().limited(images).but(pixel_images=min(self.pixel_images, images))
+
+    def lasting(self, epochs: int) -> Self:
+        """Return the same settings, with every network trained for `epochs`."""
+        return self.but(carlini=self.carlini.lasting(epochs), deep=[family.lasting(epochs) for family in self.deep])
+
+
+class DatScale(Scale):
+    """The DAT paper's settings. `target` trains all three networks, and each attack makes `count` training examples.
+
+    The attacks' strengths are chosen on `tuning_images` validation images. The target then trains for
+    `further_epochs`, in which it sees each example about `repeats` times, as in the paper's 20 epochs.
+    """
+
+    target: Recipe
+    local: str
+    holdout: str
+    count: int = 1000
+    further_epochs: int
+    repeats: int = 20
+    tuning_images: int
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {
+            "Target model": _describe(self.target),
+            "Local and holdout models": f"{self.local} and {self.holdout}, trained alike",
+            "Training examples": f"{self.count:,} from each attack",
+            "Further training": f"{self.further_epochs} epochs, with each example up to {self.repeats} times",
+            "Validation images for choosing strengths": f"{self.tuning_images:,}",
+        }
+
+    def lasting(self, epochs: int) -> Self:
+        """Return the same settings, with every network trained for `epochs`."""
+        return self.but(target=self.target.but(epochs=epochs), further_epochs=epochs)
+
+
+def _published(arch: str, optimiser: str, rate: float, decay: float, epochs: int, batch: int = 128) -> Recipe:
+    recipe = Recipe(arch=arch, epochs=epochs, batch_size=batch, weight_decay=decay, schedule="constant")
+    return recipe.but(optimiser=optimiser, learning_rate=rate)
+
+
+def _brief(arch: str, epochs: int, batch: int = 128) -> Recipe:
+    return Recipe(arch=arch, epochs=epochs, batch_size=batch)
+
+
+def kda_scales(shape: Shape) -> dict[str, KdaScale]:
+    """Return the settings by scale. C×H×W images like MNIST's get its experiments, and all others CIFAR-10's."""
+    grey = shape == _GREY
+    arch = "carlini-mnist" if grey else "carlini-cifar"
+    carlini = Family(
+        networks=(CARLINI,),
+        vanilla=_published(arch, "sgd", 1e-2, 1e-6, 50),
+        channel=_published(arch, "adam", 1e-3, 1e-6, 100, 64),
+    )
+    vgg, resnet = _published("vgg16", "sgd", 1e-3, 5e-4, 100), _published("resnet18", "adam", 1e-3, 5e-4, 100)
+    deep = (
+        Family(networks=(VGG,), vanilla=vgg, channel=vgg, aggregation="probabilities"),
+        Family(networks=(RESNET,), vanilla=resnet, channel=resnet),
+    )
+    brief = _brief(arch, 3) if grey else _brief("tiny", 5, 256)
+    small = carlini.but(vanilla=brief, channel=brief)
+    return {
+        "laptop": KdaScale(
+            carlini=small,
+            deep=() if grey else (small.but(networks=(VGG, RESNET)),),
+            targets=1,
+            cw_steps=100,
+            cw_searches=5,
+            pixel_images=128,
+            population=96,
+            generations=5,
+            pixel_draws=1,
+        ),
+        "paper": KdaScale(
+            carlini=carlini, deep=() if grey else deep, targets=9, cw_steps=1000, cw_searches=9, cw_step_size=0.01
+        ),
+    }
+
+
+def dat_scales(shape: Shape) -> dict[str, DatScale]:
+    """Return the settings by scale. C×H×W images unlike MNIST's get the appendix's CIFAR-10 network as the target."""
+    grey = shape == _GREY
+    local, holdout = ("carlini-mnist", "dat-holdout") if grey else ("carlini-cifar", "vgg16")
+    # The paper prints a rate of 0.1, which belongs to SGD; Adam's usual rate stands in for it.
+    target = _published("dat-target", "adam", 1e-3, 0, 20) if grey else _published("dat-cifar", "sgd", 0.1, 1e-4, 200)
+    paper = DatScale(
+        target=target,
+        local=local,
+        holdout=holdout,
+        further_epochs=20,
+        cw_steps=100,
+        cw_searches=5,
+        tuning_images=1000,
+    )
+    laptop = paper.but(target=_brief(target.arch, 4), further_epochs=2, cw_steps=30, cw_searches=3, tuning_images=200)
+    if not grey:
+        laptop = laptop.but(target=_brief("compact", 6), local="tiny", holdout="wide")
+    return {"laptop": laptop, "paper": paper}
