@@ -1,6 +1,5 @@
 """`keyfold audit`."""
 
-import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,7 +46,7 @@ def audit(
 ) -> None:
     """Measure how much accuracy survives each attacker, for one model or several side by side."""
     from keyfold.core.errors import require
-    from keyfold.core.files import claim_folder
+    from keyfold.core.files import claim_folder, discard
     from keyfold.core.progress import show_progress
     from keyfold.evaluation import auditor
     from keyfold.evaluation.efforts import attackers_named, effort_named
@@ -86,7 +85,7 @@ def audit(
                 **settings,
             )
             report.save(out)
-            shutil.rmtree(out / ".checkpoints")
+            discard(out / ".checkpoints")
     show(report, out)
     if fail_under is not None:
         _gate(report.everyone[: len(named)], fail_under)
@@ -123,11 +122,10 @@ def show(report: "Report", out: Path) -> None:
 
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     console.print(report.table())
-    notes = [
-        (one.model, text)
-        for one in report.everyone
-        for text in (*(f"{name} was not run: {why}." for name, why in one.not_run.items()), *map(str, one.findings))
-    ]
+    notes = []
+    for one in report.everyone:
+        skipped = [f"{name} was not run: {why}." for name, why in one.not_run.items() if name in report.figures]
+        notes += [(one.model, str(text)) for text in (*skipped, *one.findings)]
     for text in dict.fromkeys(text for _, text in notes):
         about = [model for model, same in notes if same == text]
         console.print(

@@ -36,11 +36,10 @@ def predict(
     from keyfold.core.images import REJECTED
     from keyfold.core.progress import show_progress
     from keyfold.data import read_images
-    from keyfold.models.bundle import load
-    from keyfold.models.opening import open_architecture
+    from keyfold.models.opening import open_bundle
 
     require(not (as_json and as_csv), "choose one of --json and --csv")
-    classifier = load(model, key, arch=arch and open_architecture(arch, pretrained=False)[0], device=device)
+    classifier = open_bundle(model, key=key, arch=arch, device=device)
     with show_progress():
         paths, pixels = read_images(images, classifier.preprocessing)
         labels, scores = classifier.predict(pixels)

@@ -77,10 +77,10 @@ def audit(
     if control:
         keyed = {name: each for name, each in models.items() if isinstance(each, Classifier) and each.layout.keyed}
         require(keyed, "a control is a keyed bundle's recipe without its key, and there is no keyed bundle here")
-        for name, each in keyed.items():
-            if lack := lack_of_data(each, subjects[name].data):
+        for name, original in keyed.items():
+            if lack := lack_of_data(original, subjects[name].data):
                 raise DataError(f"a control cannot be trained: {lack}")
-            twin = models[f"{name}, no key"] = train_control(each, subjects[name].data, subjects[name].device)
+            twin = models[f"{name}, no key"] = train_control(original, subjects[name].data, subjects[name].device)
             subjects[f"{name}, no key"] = meet(twin, subjects[name].data, **options)
     reports = []
     for name, each in models.items():
@@ -151,7 +151,7 @@ def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | No
 
 def _checkpoints(brief: Brief, subject: Subject, folder: PathLike | None) -> Checkpoints:
     """Return a place for this model, data and settings alone, or none if they cannot be told from others."""
-    others = (*brief.surrogates.alike, *brief.surrogates.plain) if brief.surrogates else ()
+    others = tuple(brief.surrogates or ())
     if folder is None or subject.identity is None or not all(isinstance(other, nn.Module) for other in others):
         return Checkpoints()
     settings = (brief.threats, brief.attackers, brief.effort, brief.seed, brief.device.type)

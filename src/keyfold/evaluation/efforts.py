@@ -47,9 +47,9 @@ class Effort:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", queries=200, short=10, long=30, rivals=2, close=0.15, rounds=1, look_alikes=1),
-        Effort("standard", queries=2000, short=20, long=100, rivals=3, close=0.25, rounds=4, look_alikes=2),
-        Effort("thorough", queries=10000, short=100, long=200, rivals=9, close=1.0, rounds=8, look_alikes=4),
+        Effort("quick", queries=200, short=10, long=30, rivals=2, close=0.15, rounds=1, look_alikes=2),
+        Effort("standard", queries=2000, short=20, long=100, rivals=3, close=0.25, rounds=4, look_alikes=3),
+        Effort("thorough", queries=10000, short=100, long=200, rivals=9, close=1.0, rounds=8, look_alikes=6),
     )
 }
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 COLOURS = ("#1f5fbf", "#d1600f", "#2b8a3e", "#a23b9b", "#6b7280", "#b08900", "#0b8a99", "#c2304b")
 
 _STYLE: Any = {
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.grid": True,

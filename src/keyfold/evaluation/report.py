@@ -9,7 +9,7 @@ from rich.text import Text
 
 from keyfold.core.errors import OutputError
 from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
-from keyfold.evaluation.efforts import FIGURES
+from keyfold.evaluation.efforts import CARRIED, FIGURES
 from keyfold.evaluation.shards import Picture
 from keyfold.evaluation.trial import Run
 
@@ -88,8 +88,10 @@ class Report(BaseModel):
 
     @property
     def figures(self) -> list[str]:
-        """The attackers that any model of this audit has an entry for."""
-        return [figure for figure in FIGURES if any(figure in report.robust_accuracy for report in self.everyone)]
+        """The attackers that were asked for. `without_key` counts as asked for when both of its parts were."""
+        listed = {figure for report in self.everyone for figure in report.robust_accuracy}
+        whole = set(CARRIED["without_key"]) <= listed
+        return [figure for figure in FIGURES if figure in listed and (whole or figure != "without_key")]
 
     @property
     def lowest(self) -> tuple[str, float] | None:

@@ -4,6 +4,7 @@ import base64
 import io
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from PIL import Image
@@ -86,11 +87,7 @@ def rightly_classified(oracle: Oracle, images: Tensor, labels: Tensor) -> Tensor
 def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) -> ShardResult:
     """Run every attacker under every threat on a shard, given with the number of its first image."""
     first, split = shard
-    if device != brief.device:  # on a cluster, where the models are this worker's own copies
-        others = (*brief.surrogates.alike, *brief.surrogates.plain) if brief.surrogates else ()
-        for model in (brief.model, *others):
-            if isinstance(model, nn.Module):
-                model.to(device)
+    _bring_copies(brief, device)
     seed = derive_seed(brief.seed, first)
     result = ShardResult(right=[], outcomes={}, curves={}, runs=[], doubts={}, pictures=[])
     doubts: Counter[str] = Counter()
@@ -116,6 +113,16 @@ def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) ->
             doubts.update(trial.doubts)
     result.right, result.doubts = right.tolist(), dict(doubts)
     return result
+
+
+def _bring_copies(brief: Brief, device: torch.device) -> None:
+    """On a cluster a worker's copies of the models arrive on the CPU. Locally they are where they belong already."""
+    if isinstance(brief.model, nn.Module) and any(
+        weight.device != device for weight in islice(brief.model.parameters(), 1)
+    ):
+        for model in (brief.model, *(brief.surrogates or ())):
+            if isinstance(model, nn.Module):
+                model.to(device)
 
 
 def _outcome(trial: Trial, attacker: str) -> Outcome:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,9 @@ class Surrogates:
 
     alike: tuple[Model, ...]
     plain: tuple[Model, ...] = ()
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(self.alike + self.plain)
 
 
 def lack_of_data(model: Model, data: Data) -> str | None:

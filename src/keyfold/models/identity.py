@@ -22,7 +22,7 @@ def digest_of(*parts: object) -> str:
             tensors = [*part.parameters(), *part.buffers()]
         digest.update(repr(part.shape if isinstance(part, torch.Tensor) else part).encode() + b"\0")
         for tensor in tensors:
-            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

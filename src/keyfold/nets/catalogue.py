@@ -64,7 +64,7 @@ def architecture_for(arch: "str | Factory | Architecture") -> Architecture:
         raise SettingError(f"there is no network '{arch}'; choose from {', '.join(ARCHITECTURES)}, or pass your own")
     if isinstance(arch, nn.Module):
         return Architecture(f"custom:{type(arch).__name__}", copy.deepcopy(arch).cpu())
-    if not inspect.isclass(arch) and type(arch).__str__ is not object.__str__:
+    if not inspect.isclass(arch) and str(arch) != repr(arch):
         return Architecture(str(arch), arch)
     return Architecture(f"custom:{getattr(arch, '__name__', type(arch).__name__)}", arch)
 

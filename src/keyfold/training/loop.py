@@ -76,7 +76,13 @@ class _Loop:
 
     def _live(self) -> Tensors:
         watched = self.watch.state() if self.watch else {}
-        return nested(weights=self.weights, average=self.average, objective=self.objective.state(), watch=watched)
+        return nested(
+            weights=self.weights,
+            average=self.average,
+            objective=self.objective.state(),
+            watch=watched,
+            optimiser=self.optimiser.state(),
+        )
 
     def run(self, seed: int) -> None:
         checkpoints, done = self.course.checkpoints, 0
@@ -86,7 +92,6 @@ class _Loop:
                 copy_into(self.weights, section(saved, "weights"))
                 return
             copy_into(self._live(), saved)
-            self.optimiser.restore(section(saved, "optimiser"))
             note(f"Going on with {self.name} after epoch {done} of {self.epochs}.")
         due = 0.0
         with progress(f"Training {self.name}", self.total) as advance:
@@ -97,8 +102,7 @@ class _Loop:
                 self._review(epoch + 1)
                 # An epoch that is hardly longer than writing its checkpoint is cheaper to repeat.
                 if epoch + 1 < self.epochs and (start := time.monotonic()) >= due:
-                    state = self._live() | nested(optimiser=self.optimiser.state())
-                    checkpoints.write(self.name, state | {"epochs": torch.tensor(epoch + 1)})
+                    checkpoints.write(self.name, self._live() | {"epochs": torch.tensor(epoch + 1)})
                     due = start + _WORK_PER_CHECKPOINT * (time.monotonic() - start)
         self._finish()
         checkpoints.write(self.name, nested(weights=self.weights) | {"epochs": torch.tensor(self.epochs)})
@@ -111,7 +115,7 @@ class _Loop:
         self.part.train()
         for step, batch in enumerate(self.feeder.epoch(generator), epoch * self.feeder.steps):
             moment = Moment((step + 0.5) / self.total, epoch == 0, generator)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=has_fast_bfloat16(self.device)):
+            with torch.autocast(self.device.type, torch.bfloat16, has_fast_bfloat16(self.device), cache_enabled=False):
                 if attacks:
                     self.part.eval()
                 examples = objective.examples(batch, moment)
@@ -144,7 +148,7 @@ class _Loop:
             )
             copy_into(self.weights, self.watch.best)
             copy_into(self.average, self.watch.best)
-            self.optimiser.restore({})
+            torch._foreach_zero_(list(self.optimiser.state().values()))
             self.objective.harden()
 
     def _finish(self) -> None:

@@ -1,8 +1,16 @@
-"""The optimisers behind one face, with a learning rate that follows the share of the run that is done."""
+"""SGD, AdamW and Muon behind one face, with a learning rate that follows the share of the run that is done.
+
+It calls PyTorch's functional optimisers: their classes import the compiler, which adds seconds to every run.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
+from keyfold.core.checkpoints import Tensors
 from keyfold.core.tuning import has_fast_bfloat16
 from keyfold.training.recipe import Recipe
 
@@ -11,6 +19,7 @@ _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 4
 _SMALLEST_MATRIX = 16
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -26,82 +35,70 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return wide.mT if tall else wide
 
 
-class Muon(torch.optim.Optimizer):
-    """Muon (Jordan et al., 2024), scaled to take Adam's learning rates. PyTorch's own refuses convolutions."""
-
-    def __init__(self, weights: list[nn.Parameter], rate: float, decay: float) -> None:
-        shapes = dict.fromkeys(weight.shape for weight in weights)
-        groups = [{"params": [weight for weight in weights if weight.shape == shape]} for shape in shapes]
-        super().__init__(groups, {"lr": rate, "weight_decay": decay})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not weights:
-                continue
-            gradients = torch.stack([weight.grad for weight in weights]).flatten(2)
-            state = self.state[weights[0]]
-            if not state:
-                state["velocity"] = torch.zeros_like(gradients)
-            velocity = state["velocity"].lerp_(gradients, 1 - _MOMENTUM)
-            updates = orthogonalised(gradients.lerp_(velocity, _MOMENTUM))
-            rate = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=rate)
-
-
 class Optimiser:
-    """Steps `parameters` as a settled recipe says."""
+    """Steps `parameters` as a settled recipe says. Gains and biases do not decay.
+
+    Muon (Jordan et al., 2024) is scaled to take Adam's learning rates, and leaves to Adam all but the inner matrices.
+    """
 
     def __init__(self, parameters: list[nn.Parameter], recipe: Recipe) -> None:
-        assert recipe.learning_rate is not None
-        self.rate, self.constant, decay = recipe.learning_rate, recipe.schedule == "constant", recipe.weight_decay
-        self.parts: list[torch.optim.Optimizer] = []
-        if recipe.optimiser == "sgd":
-            self.parts.append(torch.optim.SGD(parameters, self.rate, _MOMENTUM, weight_decay=decay, nesterov=True))
-            return
-        matrices = {p: None for p in parameters if p.ndim > 1}
-        # The first layer and the head are better served by Adam, as are biases and gains.
-        inner = [p for p in list(matrices)[1:-1] if min(len(p), p[0].numel()) >= _SMALLEST_MATRIX]
-        turned = dict.fromkeys(inner if recipe.optimiser == "muon" else [])
-        groups = [
-            {"params": [p for p in matrices if p not in turned], "weight_decay": decay},
-            {"params": [p for p in parameters if p not in matrices], "weight_decay": 0.0},
-        ]
-        self.parts.append(torch.optim.AdamW(groups, self.rate, fused=True))
-        if turned:
-            self.parts.append(Muon(inner, self.rate, decay))
+        self.recipe, self.parameters = recipe, parameters
+        inner = [weight for weight in parameters if weight.ndim > 1][1:-1] if recipe.optimiser == "muon" else []
+        turned = {weight for weight in inner if min(len(weight), weight[0].numel()) >= _SMALLEST_MATRIX}
+        self.groups: dict[tuple[str, tuple[int, ...], float], list[nn.Parameter]] = {}
+        for weight in parameters:
+            rule = "muon" if weight in turned else recipe.optimiser.replace("muon", "adam")
+            shape = tuple(weight.shape) if weight in turned else ()
+            self.groups.setdefault((rule, shape, recipe.weight_decay * (weight.ndim > 1)), []).append(weight)
+        self.mean: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in parameters}
+        adapted = [weight for (rule, *_), weights in self.groups.items() if rule == "adam" for weight in weights]
+        self.square: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in adapted}
+        self.count: dict[Tensor, Tensor] = {weight: torch.zeros((), device=weight.device) for weight in adapted}
 
-    def step(self, phase: float) -> None:
-        """Apply the gradients and clear them. The rate rises over the first tenth of the run, then falls to 0."""
-        share = 1.0 if self.constant else min(phase / _WARM_UP, (1 - phase) / (1 - _WARM_UP))
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"] = self.rate * share
-            part.step()
-            part.zero_grad()
-
-    def _slots(self) -> dict[str, tuple[torch.optim.Optimizer, Tensor]]:
-        pairs = [(part, weight) for part in self.parts for group in part.param_groups for weight in group["params"]]
-        return {str(number): pair for number, pair in enumerate(pairs)}
-
-    def state(self) -> dict[str, Tensor]:
-        """Return the running averages by name."""
+    def state(self) -> Tensors:
+        """Return the live running averages by name."""
+        kinds = {"mean": self.mean, "square": self.square, "count": self.count}
         return {
-            f"{slot}.{name}": value
-            for slot, (part, weight) in self._slots().items()
-            for name, value in part.state.get(weight, {}).items()
+            f"{kind}{number}": tensor for kind, held in kinds.items() for number, tensor in enumerate(held.values())
         }
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """Replace the running averages with those that `state` returned."""
-        slots = self._slots()
-        for part in self.parts:
-            part.state.clear()
-        for path, value in state.items():
-            slot, name = path.split(".")
-            part, weight = slots[slot]
-            # Fused kernels walk a weight and its averages in memory order, so their layouts must match.
-            matched = torch.empty_like(weight).copy_(value) if value.shape == weight.shape else value.to(weight.device)
-            part.state[weight][name] = matched.detach()
+    @torch.no_grad()
+    def step(self, phase: float) -> None:
+        """Apply the gradients and clear them. The rate rises over the first tenth of the run, then falls to 0."""
+        assert self.recipe.learning_rate is not None
+        share = 1.0 if self.recipe.schedule == "constant" else min(phase / _WARM_UP, (1 - phase) / (1 - _WARM_UP))
+        rules = {"sgd": self._sgd, "adam": self._adam, "muon": self._muon}
+        for (rule, _, decay), group in self.groups.items():
+            weights: list[Tensor] = [weight for weight in group if weight.grad is not None]
+            gradients = [weight.grad for weight in group if weight.grad is not None]
+            if weights:
+                rules[rule](weights, gradients, self.recipe.learning_rate * share, decay)
+        for weight in self.parameters:
+            weight.grad = None
+
+    def _sgd(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+        means: list[Tensor | None] = [self.mean[weight] for weight in weights]
+        sgd(
+            weights,
+            gradients,
+            means,
+            lr=rate,
+            weight_decay=decay,
+            momentum=_MOMENTUM,
+            dampening=0,
+            nesterov=True,
+            maximize=False,
+        )
+
+    def _adam(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+        means, squares, counts = ([held[weight] for weight in weights] for held in (self.mean, self.square, self.count))
+        adamw(weights, gradients, means, squares, [], counts, lr=rate, weight_decay=decay, **_ADAM)
+
+    def _muon(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+        means = [self.mean[weight] for weight in weights]
+        torch._foreach_lerp_(means, gradients, 1 - _MOMENTUM)
+        torch._foreach_lerp_(gradients, means, _MOMENTUM)
+        updates = orthogonalised(torch.stack(gradients).flatten(2))
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        for weight, update in zip(weights, updates, strict=True):
+            weight.sub_(update.reshape(weight.shape), alpha=rate * 0.2 * max(update.shape) ** 0.5)

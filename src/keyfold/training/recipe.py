@@ -25,7 +25,7 @@ _MOST_EPOCHS = 60
 
 def budgeted(threats: Threats) -> tuple[Threat, ...]:
     """Return one threat or several as a tuple without repeats. Each must have a budget."""
-    listed = threats if isinstance(threats, list | tuple) else [threats]
+    listed = threats if isinstance(threats, Sequence) and not isinstance(threats, str) else [threats]
     parsed = tuple(dict.fromkeys(map(parse_threat, listed)))
     require(parsed, "at least one threat is needed, such as linf:8/255")
     for threat in parsed:
@@ -55,11 +55,15 @@ class Adversarial(Spec):
 
 
 class Examples(Spec):
-    """`count` examples from one attack. With no `threat` it takes the recipe's first; `"l2"` sets no budget."""
+    """`count` examples from one attack. With no `threat` it takes the recipe's first; `"l2"` sets no budget.
+
+    With `targeted`, each example aims at a random wrong class.
+    """
 
     method: str
     count: int = Field(default=1000, ge=1)
     threat: str | None = None
+    targeted: bool = False
     settings: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
 
     @model_validator(mode="after")

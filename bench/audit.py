@@ -1,0 +1,100 @@
+"""The standard white-box audit beside standard AutoAttack, on the same images in the same run.
+
+python -m bench.audit --device cuda
+
+The schedule was settled with --tuning, which takes other models and the validation images.
+"""
+
+import argparse
+import re
+import statistics
+
+import torch
+from pyautoattack import AutoAttack
+
+import keyfold as kf
+from bench import jobs
+from bench.common import cached_model, print_table, timed
+
+# name: data, recipe, network, epochs, L∞ budget, L2 budget
+REPORTED = {
+    "undefended": ("fashion", "plain", "carlini-mnist", 3, 0.03, 0.5),
+    "KDA with its filter": ("fashion", "kda", "compact", 2, 0.03, 0.5),
+    "robust compact": ("fashion", "robust", "compact", 6, 0.1, 1.0),
+    "robust Carlini": ("mnist", "robust", "carlini-mnist", 6, 0.3, 2.0),
+    "robust colour": ("cifar", "robust", "compact", 6, 8 / 255, 0.5),
+}
+TUNING = {
+    "tuning: robust tiny": ("fashion", "robust", "tiny", 5, 0.1, 1.0),
+    "tuning: robust MNIST": ("mnist", "robust", "dat-target", 5, 0.3, 2.0),
+    "tuning: robust colour": ("cifar", "robust", "carlini-cifar", 5, 8 / 255, 0.5),
+    "tuning: KDA": ("mnist", "kda", "tiny", 1, 0.1, 1.0),
+    "tuning: plain colour": ("cifar", "plain", "tiny", 3, 2 / 255, 0.15),
+}
+MODELS = REPORTED | TUNING
+
+
+def prepare(title, options):
+    source, recipe, arch, epochs, linf, _ = MODELS[title]
+    data = kf.load_data(getattr(options, source))
+    model = cached_model(data, recipe, options.device, arch=arch, epochs=epochs, threats=kf.Linf(linf))
+    images, labels = (data.val if title in TUNING else data.test)[: options.images]
+    model.trained_on = model.trained_on[:0]
+    return model, (images / 255).to(options.device), labels.to(options.device)
+
+
+def measure(name, options):
+    title, norm = name.rsplit(", ", 1)
+    model, images, labels = prepare(title, options)
+    threat = kf.Linf(MODELS[title][4]) if norm == "Linf" else kf.L2(MODELS[title][5])
+    # Both run the same kernels, so neither should pay for loading them.
+    kf.audit(model, (images, labels), threat, attackers=["white_box"], effort="quick", seed=1)
+    report, seconds = timed(lambda: kf.audit(model, (images, labels), threat, attackers=["white_box"]), options.device)
+    peer = AutoAttack(model, norm=norm, eps=threat.budget, seed=0, device=options.device)
+    batch = 128 if options.device == "cpu" else len(images)
+    (found, _), peer_seconds = timed(
+        lambda: peer.run_standard_evaluation(images, labels, batch_size=batch), options.device
+    )
+    theirs = ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
+    ours = torch.tensor(report.per_image.robust["white_box"]).bool()
+    return {
+        "clean": report.clean_accuracy,
+        "keyfold": report.robust_accuracy["white_box"],
+        "autoattack": float(theirs.float().mean()),
+        "missed": int((ours & ~theirs).sum()),
+        "extra": int((theirs & ~ours).sum()),
+        "seconds": seconds,
+        "autoattack_seconds": peer_seconds,
+        "stages": [(run.method, run.via, run.tried, run.broken, run.passes) for run in report.attacks],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--only", default="", help="a pattern that the names must hold")
+    jobs.add_options(parser, "audit.jsonl")
+    options = parser.parse_args()
+    names = [f"{title}, {norm}" for title in (TUNING if options.tuning else REPORTED) for norm in ("Linf", "L2")]
+    rows = jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options)
+    header = ["model", "clean", "keyfold", "AutoAttack", "only theirs", "only ours", "our s", "their s", "speed"]
+    print_table(
+        header,
+        [
+            [
+                row["name"],
+                *(f"{100 * row[figure]:.1f}" for figure in ("clean", "keyfold", "autoattack")),
+                row["missed"],
+                row["extra"],
+                *(f"{row[time]:.1f}" for time in ("seconds", "autoattack_seconds")),
+                f"{row['autoattack_seconds'] / row['seconds']:.1f}x",
+            ]
+            for row in rows
+        ],
+    )
+    print(f"Mean excess: {100 * statistics.mean(row['keyfold'] - row['autoattack'] for row in rows):+.2f} points")
+
+
+if __name__ == "__main__":
+    main()

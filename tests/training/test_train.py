@@ -1,0 +1,199 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import keyfold as kf
+from keyfold.attacks import PGD
+from keyfold.core.threats import parse_threat
+from keyfold.training import RECIPES, Adversarial, Diverse, Examples, loop, objectives
+from keyfold.training.optimiser import Optimiser, orthogonalised
+
+
+def accuracy(model, split, threat=None):
+    if threat is None:
+        return float((model.predict(split.images).labels == split.labels).float().mean())
+    return 1 - float(kf.attack(model, *split, threat, PGD(20), seed=0).success.float().mean())
+
+
+def weights(model):
+    return torch.cat([tensor.flatten().float().cpu() for tensor in model.state_dict().values()])
+
+
+@pytest.fixture(scope="module")
+def few(small_data):
+    return replace(small_data, train=small_data.train[:128], val=small_data.val[:32])
+
+
+def quick(data, recipe="plain", **changes):
+    return kf.train(data, recipe, **({"arch": "tiny", "epochs": 1, "device": "cpu"} | changes))
+
+
+@pytest.mark.parametrize("recipe", ["plain", "kda", "robust"])
+def test_a_recipe_learns(trained, small_data, recipe):
+    model = trained(recipe)
+    assert isinstance(model, nn.Module) and not model.training
+    assert accuracy(model, small_data.test) > 0.65
+
+
+def test_adversarial_training_withstands_what_breaks_plain_training(trained, small_data):
+    plain = accuracy(trained("plain"), small_data.test, kf.Linf(0.1))
+    assert accuracy(trained("robust"), small_data.test, kf.Linf(0.1)) > plain + 0.3
+    assert accuracy(trained("pgd", epochs=1), small_data.test, kf.Linf(0.1)) > plain + 0.2
+
+
+def test_dat_withstands_examples_from_another_model_better(trained, small_data):
+    examples = Diverse(attacks=(Examples(method="fgsm", count=500), Examples(method="ifgsm", count=500)), mix=1)
+    dat = kf.train(small_data, "dat", examples=examples, arch="tiny", epochs=3, threat="linf:0.1", seed=2, device="cpu")
+    source = quick(small_data, epochs=3, seed=3)
+    moved = kf.attack(source, *small_data.test, kf.Linf(0.1), "ifgsm", stop_early=False).images
+    attacked = replace(small_data.test, images=moved)
+    assert accuracy(dat, attacked) > accuracy(trained("plain"), attacked) + 0.05
+
+
+def test_a_seed_repeats_a_run_and_no_seed_does_not(few):
+    assert torch.equal(weights(quick(few, "robust", seed=5)), weights(quick(few, "robust", seed=5)))
+    first, second = quick(few), quick(few)
+    assert not first.seeded and not torch.equal(weights(first), weights(second))
+
+
+def test_the_seed_of_a_keyed_model_decides_neither_its_key_nor_its_weights(few):
+    first, second = (quick(few, "kda", channels=1, seed=0, learning_rate=1e-12) for _ in range(2))
+    assert first.generated_key != second.generated_key
+    assert not torch.allclose(next(first.parameters()), next(second.parameters()), atol=1e-3)
+
+
+def test_the_global_generators_are_left_alone(few):
+    before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    quick(few, "robust", arch="carlini-mnist")
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert np.array_equal(before[1], np.random.get_state()[1]) and before[2] == random.getstate()
+
+
+def test_training_works_under_no_grad(few):
+    with torch.no_grad():
+        inside = quick(few, seed=0)
+    assert torch.equal(weights(inside), weights(quick(few, seed=0)))
+
+
+def test_a_users_module_is_copied_gets_a_new_head_and_may_call_view(few):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = nn.Conv2d(1, 4, 4, 4), nn.Linear(4 * 49, 1000)
+
+        def forward(self, images):
+            return {"logits": self.head(self.conv(images).relu().view(images.shape[0], -1))}
+
+    own = Own()
+    before = weights(own)
+    model = quick(few, "robust", arch=own)
+    assert model(few.test.images[:3]).shape == (3, 10)
+    assert torch.equal(before, weights(own))
+
+
+@pytest.mark.parametrize("threats", [["linf:0.1"], ["l2:1"], ["l0:3"], ["linf:0.1", "l2:1", "l0:3"]])
+def test_training_examples_use_the_budget_and_stay_inside_it(few, monkeypatch, threats):
+    seen, loss = [], objectives.Online.loss
+    monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
+    quick(few, "robust", threat=threats, epochs=2, batch_size=24, strength=1)
+    for threat, changes in zip(map(parse_threat, threats), seen[-1].chunk(len(threats)), strict=True):
+        assert threat.radius * 0.6 < threat.size(changes).max() <= threat.radius * 1.0001
+
+
+def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
+    held_out, snapshots, hardened = iter([0.6, 0.05, 0.1]), [], []
+
+    def scripted(model, *_):
+        snapshots.append(weights(model.members[0]))
+        return next(held_out)
+
+    monkeypatch.setattr(loop, "held_out_accuracy", scripted)
+    monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr(objectives.Online, "harden", lambda self: hardened.append(weights(self.model.members[0])))
+    model = quick(few, "robust", epochs=3, averaging=0)
+    assert len(hardened) == 1 and torch.equal(hardened[0], snapshots[0])
+    assert torch.equal(weights(model.members[0]), snapshots[0]), "the last epoch was clearly worse than the first"
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_the_optimiser_steps_as_pytorchs_own(name):
+    generator = torch.Generator().manual_seed(0)
+    ours = nn.Parameter(torch.randn(4, 3, 2, 2, generator=generator).contiguous(memory_format=torch.channels_last))
+    theirs = nn.Parameter(ours.detach().contiguous())
+    optimiser = Optimiser([ours], kf.Recipe(optimiser=name, learning_rate=0.1, weight_decay=0.2, schedule="constant"))
+    reference = torch.optim.AdamW([theirs], 0.1, weight_decay=0.2)
+    if name == "sgd":
+        reference = torch.optim.SGD([theirs], 0.1, 0.9, weight_decay=0.2, nesterov=True)
+    for _ in range(3):
+        reference.zero_grad()
+        (ours.sin().sum() + theirs.sin().sum()).backward()
+        optimiser.step(0.5)
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_muon_moves_every_singular_value_near_one():
+    matrices = torch.randn(3, 48, 20, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    values = (left.mT @ orthogonalised(matrices).float() @ right.mT).diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.6 and values.max() < 1.3
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optimiser": "sgd", "weight_decay": 1e-4},
+        {"optimiser": "adam"},
+        {"averaging": 0.3},
+        {"flip": True},
+        {"examples": Adversarial(trades=3)},
+    ],
+)
+def test_every_way_to_optimise_learns(small_data, changes):
+    data = replace(small_data, train=small_data.train[:768])
+    assert accuracy(quick(data, "robust", seed=0, batch_size=32, **changes), small_data.test) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"recipe": "kad"}, "no recipe 'kad'"),
+        ({"arch": "resnet19"}, "no network 'resnet19'"),
+        ({"threat": "linf:8"}, "8/255"),
+        ({"threat": kf.L2()}, "needs a budget"),
+        ({"epochs": 0}, "epochs"),
+        ({"epoch": 3}, "epoch"),
+        ({"channels": 0}, "channels"),
+        ({"device": "gpu"}, "no device"),
+        ({"recipe": "dat", "threat": "l0:3"}, "FGSM works only in"),
+        ({"learning_rate": 1e20, "optimiser": "sgd"}, "diverged"),
+    ],
+)
+def test_a_wrong_setting_is_named(few, changes, cause):
+    with pytest.raises(kf.KeyfoldError, match=cause):
+        quick(few, **changes)
+
+
+def test_one_class_is_refused(few):
+    with pytest.raises(kf.KeyfoldError, match="two classes"):
+        quick(replace(few, train=few.train[few.train.labels == 0]))
+
+
+def test_a_small_data_set_gets_more_epochs_and_smaller_batches():
+    large, small = (RECIPES["robust"].settled(count, (3, 32, 32)) for count in (50_000, 400))
+    assert large.epochs == RECIPES["robust"].passes < small.epochs
+    assert small.batch_size < large.batch_size
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["kda", "robust", "dat"])
+def test_training_on_a_gpu(small_data, tmp_path, recipe):
+    model = kf.train(small_data, recipe, arch="tiny", epochs=3, threat="linf:0.1", device="cuda")
+    assert model.device.type == "cuda" and accuracy(model, small_data.test) > 0.6
+    kf.save(model, tmp_path / "model")
+    images = small_data.test.images
+    torch.testing.assert_close(kf.load(tmp_path / "model")(images), model(images).cpu(), atol=0.05, rtol=0)
