@@ -1,6 +1,7 @@
 """Diversity Adversarial Training."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -65,8 +66,9 @@ def test_an_attack_that_cannot_work_is_refused_before_training(small_data, attac
 
 
 def test_the_single_attack_baseline_resists_transfer_better_than_no_defence(small_data, trained):
-    baseline = trained("dat", examples=Diverse(attacks=(Examples(method="fgsm"),)))
-    holdout = kf.train(small_data, "plain", arch="tiny", epochs=2, seed=2, device="cpu")
+    train = partial(kf.train, small_data, arch="tiny", epochs=3, threat="linf:0.1", device="cpu")
+    baseline = train("dat", examples=Diverse(attacks=(Examples(method="fgsm"),)), seed=1)
+    holdout = train("plain", seed=2)
     images, labels = small_data.test
     examples = kf.attack(holdout, images, labels, kf.Linf(0.1), "fgsm", stop_early=False, seed=0).images
     plain, defended = ((one.predict(examples).labels == labels).float().mean() for one in (trained("plain"), baseline))

@@ -141,7 +141,7 @@ def test_a_stopped_run_leaves_its_tables_and_goes_on_to_the_same_result(data, da
     assert "has not finished" in (tmp_path / "report.html").read_text("utf-8")
     work.clear()
     assert run_dat(data, tmp_path).tables == dat_run[0].tables
-    # Four attacks on the local model, three that can aim, and one on each target.
+    # Four attacks for the picture, three that can aim, and one on each target.
     assert work == ["attack"] * 10
 
 

@@ -16,6 +16,7 @@ from keyfold.core.files import PathLike, write_atomic
 _BYTES = 32
 _VERSION = 1
 _LINE = re.compile(r"keyfold-key-v(\d{1,6}):(.*)", re.DOTALL)
+_DIGITS = re.compile(r"[0-9a-f]{64}(:[0-9a-f]{8})?", re.IGNORECASE)
 _LARGEST_FILE = 1024
 
 
@@ -40,7 +41,7 @@ class Key:
     @classmethod
     def load(cls, path: PathLike) -> "Key":
         """Read a key that `save` wrote."""
-        if _LINE.search(str(path)):
+        if _LINE.search(str(path)) or _DIGITS.fullmatch(str(path).strip()):
             raise SecretError("give the path of the key's file, not the key itself")
         try:
             with Path(path).open("rb") as file:

@@ -18,15 +18,17 @@ from keyfold.training import Classifier, Diverse, Examples
 
 NOTES = (
     "“Without” is the undefended target. “Baseline” trains it further on FGSM alone, with as many examples as DAT.",
+    "The training examples are untargeted, like those that Figures 4 and 5 are measured with.",
     "The paper's bar charts print no values, so its figures here are those of its text, some of them only bounds. "
     "It says that DAT lowers the mean rate “by” 27.2 and 24.3%; only “to” agrees with its other figures.",
     "At the paper's scale, Adam's rate is 0.001 in place of the printed 0.1.",
 )
 
+_TRANSFERRED = "Undefended target, %"
 _MOST_MIXED = 1.0
-_BUDGETS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4)
+_BUDGETS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 _OVERSHOOTS = (0.02, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_CONFIDENCES = (0, 5, 10, 15, 20, 30, 40, 60, 80, 120)
+_CONFIDENCES = (0, 5, 10, 12.5, 15, 17.5, 20, 25, 30, 40, 60)
 
 
 def ladders(scale: DatScale) -> dict[str, dict[float, Examples]]:
@@ -57,29 +59,34 @@ def _misled(model: Ensemble, made: Attacked) -> float:
 
 
 def choose_strengths(
-    lab: Lab, scale: DatScale, holdout: Ensemble, undefended: Ensemble
+    lab: Lab, scale: DatScale, local: Ensemble, holdout: Ensemble, undefended: Ensemble
 ) -> tuple[dict[str, Examples], Table]:
     """Return each attack at the least strength that misleads the undefended target as often as the paper says."""
     goal = DAT[MNIST if lab.dataset == MNIST else FASHION].least_undefended
     val, chosen, rows = lab.data.val[: scale.tuning_images], {}, {}
     for name, ladder in ladders(scale).items():
-        tried = []
+        tried = {}
         with lab.stage(f"Choosing the strength of {name}"):
             for strength, examples in ladder.items():
                 made = lab.attack(holdout, val, _trial(examples))
-                tried.append((_misled(undefended, made), -strength, float(made.sizes.mean())))
-                if tried[-1][0] >= goal:
+                tried[strength] = {
+                    "Mean L2": float(made.sizes.mean()),
+                    _TRANSFERRED: _misled(undefended, made),
+                    "Holdout, attacked, %": _misled(holdout, made),
+                }
+                if tried[strength][_TRANSFERRED] >= goal:
                     break
-        rate, weakness, size = max(tried)
-        chosen[name] = ladder[-weakness].but(count=scale.count)
-        rows[name] = {"Strength": -weakness, "Misclassified, %": rate, "Mean L2": size}
+            _, best = max((found[_TRANSFERRED], -strength) for strength, found in tried.items())
+            chosen[name] = ladder[-best].but(count=scale.count)
+            at_home = _misled(local, lab.attack(local, val, _trial(chosen[name])))
+        rows[name] = {"Strength": -best, **tried[-best], "Local, attacked, %": at_home}
     return chosen, Table(
         name="Attack strengths",
         title="Chosen on the undefended target, then held fixed for training and for every test",
         sample=f"{len(val):,} validation images",
         rows=cells(rows, {}),
         note="Strength is the L∞ budget of FGSM and I-FGSM, the overshoot of DeepFool and the confidence of C&W. "
-        f"It rises until {goal}% are misclassified; if no strength gets there, the most successful is taken.",
+        f"It rises until the target misclassifies {goal}%; if none gets there, the most successful is taken.",
         percent=False,
     )
 
@@ -167,11 +174,11 @@ def _white_box(lab: Lab, targets: dict[str, Classifier], test: Split, like: Exam
 
 def experiments(lab: Lab, scale: DatScale) -> Iterator[Table | Picture]:
     """Yield the paper's figures, as tables and pictures, each as soon as it is finished."""
+    local = lab.train("local model", scale.target.but(arch=scale.local))
     holdout = lab.train("holdout model", scale.target.but(arch=scale.holdout))
     targets = {"Without": lab.train("target", scale.target)}
-    chosen, strengths = choose_strengths(lab, scale, holdout, targets["Without"])
+    chosen, strengths = choose_strengths(lab, scale, local, holdout, targets["Without"])
     yield strengths
-    local = lab.train("local model", scale.target.but(arch=scale.local))
     mix = scale.repeats * scale.count * len(chosen) / (scale.further_epochs * len(lab.data.train))
     single = chosen["FGSM"].but(count=scale.count * len(chosen))
     for name, attacks in {"Baseline": (single,), "DAT": tuple(chosen.values())}.items():
@@ -186,5 +193,5 @@ def experiments(lab: Lab, scale: DatScale) -> Iterator[Table | Picture]:
         shown = {name: lab.attack(local, test[:3], _trial(examples)) for name, examples in chosen.items()}
     name = "Figure 3" if lab.dataset == FASHION else "Figure 2"
     yield examples_picture(name, "Examples made on a local model", shown, lab.data.classes)
-    yield _aimed(lab, holdout, targets, test, chosen)
+    yield _aimed(lab, holdout, {"Holdout, attacked": holdout} | targets, test, chosen)
     yield _white_box(lab, targets, test, chosen["I-FGSM"])

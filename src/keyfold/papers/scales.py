@@ -169,7 +169,7 @@ def dat_scales(shape: Shape) -> dict[str, DatScale]:
         cw_searches=5,
         tuning_images=1000,
     )
-    laptop = paper.but(target=_brief(target.arch, 4), further_epochs=2, cw_steps=30, cw_searches=3, tuning_images=200)
+    laptop = paper.but(target=_brief(target.arch, 4), further_epochs=2, cw_steps=25, cw_searches=4, tuning_images=200)
     if not grey:
         laptop = laptop.but(target=_brief("compact", 6), local="tiny", holdout="wide")
     return {"laptop": laptop, "paper": paper}
