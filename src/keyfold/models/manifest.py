@@ -22,6 +22,7 @@ CHECKPOINTS = ".checkpoints"
 
 _LARGEST_MANIFEST = 8 << 20
 _MOST_OBJECTS = 10_000
+_MOST_CLASSES = 100_000
 
 
 class Manifest(Spec):
@@ -30,7 +31,7 @@ class Manifest(Spec):
     format: Literal[1]
     keyfold: str
     recipe: Recipe
-    classes: tuple[str, ...] = Field(min_length=2, max_length=100_000)
+    classes: tuple[str, ...] = Field(min_length=2, max_length=_MOST_CLASSES)
     preprocessing: Preprocessing
     key_check: str | None = Field(pattern="^[0-9a-f]{32}$")
     seeded: bool
@@ -68,11 +69,14 @@ def part_of_bundle(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 
 def _fields_in(file: Path) -> dict[str, Any]:
-    objects = 0
+    objects = items = 0
 
     def counted(fields: dict[str, Any]) -> dict[str, Any]:
-        nonlocal objects
-        if (objects := objects + 1) > _MOST_OBJECTS:
+        """Checking a value takes far more time and memory than reading it, so their number is limited."""
+        nonlocal objects, items
+        objects += 1
+        items += len(fields) + sum(len(value) for value in fields.values() if isinstance(value, list))
+        if objects > _MOST_OBJECTS or items > _MOST_CLASSES + _MOST_OBJECTS:
             raise BundleError(f"{file} describes more than any model holds: the bundle is damaged")
         return fields
 

@@ -1,0 +1,104 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from rigs.models import KEY, linear, noise, untrained
+from torch import nn
+
+import keyfold as kf
+from keyfold.cli.app import main
+from keyfold.core.errors import ModelError, OutputError
+from keyfold.defence import Channel, Layout, Selection, filters, scramblers, transforms
+from keyfold.models.opening import open_model
+from keyfold.serving import export
+from keyfold.serving.export import export_onnx
+
+SHAPE = (3, 9, 12)
+IMAGES = noise(67, SHAPE) / 255
+EVERY_BLOCK = (
+    Channel(transform=transforms.Identity(), scrambler=scramblers.Permutation()),
+    Channel(transform=transforms.DCT(), scrambler=scramblers.SecretBands()),
+    Channel(transform=transforms.DFT(), scrambler=scramblers.Sampling()),
+    Channel(transform=transforms.DWT(), scrambler=scramblers.Noise()),
+    Channel(transform=transforms.Projection(keep=0.7)),
+    Channel(transform=transforms.Learnable(), scrambler=scramblers.SignFlips()),
+)
+LAYOUTS = {
+    "every lens, learned": Layout(filter=filters.LocalMean(), channels=EVERY_BLOCK, aggregation="learned"),
+    "median, selection, logits": Layout.kda(
+        3, filter=filters.Median(), selection=Selection(count=2), aggregation="logits"
+    ),
+    "autoencoder, vote, reject": Layout.kda(3, filter=filters.Autoencoder(), aggregation="vote", reject=0.1),
+}
+
+
+def assert_agrees(model, path):
+    session = onnxruntime.InferenceSession(path)
+    for size in (1, 4, 67):
+        logits, labels = session.run(None, {"images": IMAGES[:size].numpy()})
+        with torch.no_grad():
+            expected = model.respond(IMAGES[:size])
+        np.testing.assert_allclose(logits, expected.scores, rtol=1e-4, atol=1e-3)
+        assert labels.tolist() == expected.labels.tolist()
+    return labels
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_every_block_agrees_with_pytorch_at_any_batch_size(layout, tmp_path):
+    model, chance = untrained(layout, linear, SHAPE), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        # What starts at zero would hide a fault, and so would logits too small to underflow a probability.
+        for weight in model.parameters():
+            weight.add_(0.1 * torch.randn(weight.shape, generator=chance))
+        for weight in model.members[0].network.parameters():
+            weight.mul_(100)
+        if layout.reject:
+            model.threshold.copy_(model.support(IMAGES).sort().values[30:32].mean())
+    export_onnx(model, tmp_path / "model.onnx")
+    labels = assert_agrees(model, tmp_path / "model.onnx")
+    assert len(set(labels)) > 1 and (labels == kf.REJECTED).sum() == (31 if layout.reject else 0)
+
+
+def test_the_command_writes_a_private_file_and_says_why(tmp_path, capsys):
+    model, file = untrained(Layout.kda(1), "tiny", SHAPE), tmp_path / "model.onnx"
+    kf.save(model, tmp_path / "model")
+    KEY.save(tmp_path / "model.key")
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(tmp_path / "model"), "--out", str(file)])
+    assert "contains the secret" in capsys.readouterr().out
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert not any(part in file.read_bytes() for part in (bytes(range(32)), b".py"))
+    assert_agrees(model, file)
+    opened = open_model(str(file))
+    assert (opened.classes, opened.preprocessing) == (model.classes, model.preprocessing)
+    for taken, overwrite in ((file, False), (tmp_path / "model.key", True)):
+        with pytest.raises(OutputError, match="exists already"):
+            export_onnx(model, taken, overwrite=overwrite)
+
+
+class Branching(nn.Flatten):
+    def forward(self, images):
+        return images.flatten(1)[:, :4] * (1 if images.mean() > 0.5 else 2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "arch", "reason"),
+    [
+        (Layout.kda(2, noise=0.1), linear, "fresh noise"),
+        (Layout.kda(2, selection=Selection(count=1, fresh=True)), linear, "fresh selection"),
+        (Layout(filter=torch.sqrt), linear, "custom filter"),
+        (Layout(), Branching(), "Branching"),
+    ],
+)
+def test_what_onnx_cannot_follow_is_refused(layout, arch, reason, tmp_path, capfd):
+    with pytest.raises(ModelError, match=reason):
+        export_onnx(untrained(layout, arch), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
+
+
+def test_a_graph_that_disagrees_is_not_written(tmp_path, monkeypatch):
+    convert = export._convert
+    monkeypatch.setattr(export, "_convert", lambda _, images: convert(untrained(Layout(), linear, seed=1), images))
+    with pytest.raises(ModelError, match="answers differ"):
+        export_onnx(untrained(Layout(), linear), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
