@@ -90,8 +90,8 @@ class Diverse(Spec):
         default=(
             Examples(method="fgsm"),
             Examples(method="ifgsm"),
-            Examples(method="deepfool", threat="l2", settings={"overshoot": 2.0}),
-            Examples(method="cw", threat="l2", settings={"steps": 30, "searches": 3, "confidence": 8}),
+            Examples(method="deepfool", threat="l2", settings={"overshoot": 4.0}),
+            Examples(method="cw", threat="l2", settings={"steps": 20, "searches": 3, "confidence": 12}),
         ),
     )
     local: tuple[str | None, ...] = Field(default=(None,), min_length=1, max_length=64)
