@@ -13,6 +13,14 @@ METHODS: dict[str, type[Attack]] = {
     name.lower(): getattr(attacks, name) for name in attacks.__all__ if name != "Attack"
 }
 
+FIELDS = {name for kind in METHODS.values() for name in kind().settings}
+"""The names of all attacks' settings."""
+
+
+def default_method(threat: Threat) -> str:
+    """Name the attack to run when the user names none."""
+    return "fmn" if threat.budget is None else "pgd"
+
 
 def method_named(name: str, settings: Mapping[str, Any] | None = None) -> Attack:
     """Return the attack called `name`, in any case and with or without hyphens, with the given fields set."""

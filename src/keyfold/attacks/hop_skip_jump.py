@@ -44,24 +44,27 @@ class HopSkipJump(Attack):
         rows = search.begin()
         if not self._find_start(search, rows):
             return
-        rows.normal, rows.record = torch.zeros_like(rows.point), search.full(math.inf)
+        rows.record = search.full(math.inf)
         for step in range(1, self.queries):
             if not self._bisect(search, rows):
                 return
             if self.give_up and step % 8 == 0:
                 settled, rows.record = search.nearest > 0.99 * rows.record, search.nearest
-                search.retire(settled)
-            probes = int(_FIRST_PROBES * math.sqrt(step))
+                if not search.retire(settled):
+                    return
+            left = (self.queries - int(search.active(search.queries).max())) // search.repeats
+            probes = max(_FIRST_PROBES // 3, min(int(_FIRST_PROBES * math.sqrt(step)), left - _HALVINGS - _BISECTIONS))
             if not search.afford(self.queries, probes + _HALVINGS + _BISECTIONS):
                 return
-            # The boundary turns slowly, so the last estimate still holds much of the truth.
-            rows.normal = unit(unit(self._normal(search, rows.point, probes, step)) + 0.5 * rows.normal)
+            turn = self._normal(search, rows.point, probes, step)
             length = l2_size(rows.point - search.origin) / math.sqrt(step)
-            direction, waiting = unit(feasible(rows.normal, rows.point)), search.full(1).bool()
+            direction, waiting = unit(feasible(turn, rows.point)), search.full(1).bool()
             for halving in range(_HALVINGS):
                 moved = (rows.point + per_image(length / 2**halving, direction) * direction).clamp(0, 1)
                 fooled = search.query(moved, where=waiting).fooled
                 rows.point, waiting = torch.where(per_image(fooled, moved), moved, rows.point), waiting & ~fooled
+                if not waiting.any():
+                    break
 
     def _find_start(self, search: Search, rows: SimpleNamespace) -> bool:
         rows.point, rows.found = search.origin, search.full(0).bool()
@@ -94,7 +97,7 @@ class HopSkipJump(Attack):
 
     @staticmethod
     def _normal(search: Search, points: Tensor, probes: int, step: int) -> Tensor:
-        """Average random directions, each signed by the side of the boundary that it reaches."""
+        """Estimate the part of the normal that is square to the change, from the answers in random directions."""
         count, planes, height, width = points.shape
         reach = 0.1 * l2_size(points - search.origin)
         if search.eight_bit:
@@ -104,11 +107,13 @@ class HopSkipJump(Attack):
             (height, width) if step % 3 == 0 else (min(height, 32, -(-height // 2)), min(width, 32, -(-width // 2)))
         )
         signed, total, votes = torch.zeros_like(points), torch.zeros_like(points), search.full(0)
-        asked = 0
+        asked, outward = 0, unit(points - search.origin)[:, None]
         while asked < probes:
             fan = search.fan(probes - asked)
             noise = unit(F.interpolate(search.randn(count * fan, planes, *coarse), (height, width), mode="bilinear"))
             noise = noise.view(count, fan, planes, height, width)
+            # Only a turn about the origin is sought, or smooth probes would pull the change away from a rough normal.
+            noise -= (noise * outward).sum((2, 3, 4), keepdim=True) * outward
             tried = (points[:, None] + per_image(reach, noise) * noise).clamp_(0, 1)
             side = search.query(tried, offer=False).fooled * 2.0 - 1
             moves = tried - points[:, None]

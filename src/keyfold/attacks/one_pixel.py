@@ -12,6 +12,7 @@ from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 
 _SCALE = 0.5
+_FRESH_SHARE = 0.4
 _LEAST_BATCH = 32
 
 
@@ -78,6 +79,9 @@ class OnePixel(Attack):
         one, other = (genes[image, search.randint(self.population, count, fan)] for _ in range(2))
         fittest = genes[image, margin.argmin(1, keepdim=True)]
         mutants = (fittest + _SCALE * (1 + search.rand(count, fan, 1, 1)) * (one - other)).clamp(0, 1)
+        # Without fresh pixels the population soon holds only copies of the fittest.
+        fresh = search.rand(count, fan, genes.shape[2], 1) < _FRESH_SHARE
+        mutants = torch.where(fresh, self._newcomers(search, fan, genes.shape[2]), mutants)
         draw = search.rand(count, fan, genes.shape[2], 1)
         mutated = (draw < 1 / genes.shape[2]) | (draw == draw.amin(2, keepdim=True))
         return torch.where(mutated, mutants, torch.where(draw > 0.9, genes[:, part], fittest))

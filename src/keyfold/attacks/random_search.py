@@ -12,7 +12,7 @@ from keyfold.attacks.giving_up import Patience
 from keyfold.core.images import per_image
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
-from keyfold.core.threats import TINY, l2_size, unit
+from keyfold.core.threats import l2_size, unit
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 

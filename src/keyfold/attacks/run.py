@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.attacks.catalogue import check_fit, method_named
-from keyfold.attacks.fmn import FMN
-from keyfold.attacks.pgd import PGD
+from keyfold.attacks.catalogue import check_fit, default_method, method_named
 from keyfold.core.errors import DataError, require
 from keyfold.core.images import check_images, check_labels, to_float
 from keyfold.core.losses import Goal
@@ -70,8 +68,7 @@ def attack(
         seed: Makes the run repeatable.
     """
     images, threat = check_images(images), parse_threat(threat)
-    if method is None:
-        method = FMN() if threat.budget is None else PGD()
+    method = default_method(threat) if method is None else method
     method = method_named(method) if isinstance(method, str) else method
     require(isinstance(method, Attack), f"the method must be an attack such as attacks.PGD(), not {method!r}")
     if start is not None and (start := check_images(start)).shape != images.shape:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keyfold import __version__
-from keyfold.cli import audit, demo, export, keygen, predict, reproduce, serve, train
+from keyfold.cli import attack, audit, demo, export, keygen, predict, reproduce, serve, train
 from keyfold.core.errors import KeyfoldError
 
 # Typer's own tracebacks print local variables, among which there can be a key.
@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo.demo)
 app.command()(train.train)
 app.command()(audit.audit)
+app.command()(attack.attack)
 app.command()(predict.predict)
 app.command()(serve.serve)
 app.command()(export.export)

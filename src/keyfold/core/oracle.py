@@ -88,7 +88,7 @@ class Oracle:
         self.probabilities = are_probabilities(first.scores)
         self.randomised |= not agrees(self._scores, sample, first.scores, _SAME)
         if tune:
-            self._tune()
+            self._tune(first.scores)
         if self.view:
             self._adopt(self.view, tune=tune)
 
@@ -107,9 +107,10 @@ class Oracle:
     def _same_draw(self) -> AbstractContextManager[None]:
         return fenced_globals(0, self.device) if self.randomised else nullcontext()
 
-    def _tune(self) -> None:
-        with torch.no_grad(), self._same_draw():
-            expected = self._scores(self._sample)
+    def _tune(self, expected: Tensor) -> None:
+        if self.randomised:
+            with torch.no_grad(), self._same_draw():
+                expected = self._scores(self._sample)
         # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
         tolerance = _SAME if self.device.type == "cpu" else 50 * _SAME
         options = (Shortcuts(norms) for norms in (self._survey.norms, {}))

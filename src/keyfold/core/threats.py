@@ -97,7 +97,9 @@ class Threat(ABC):
         """Project so that the budget holds in float32 as well, where adding and subtracting round."""
         points = self.project(origin, points)
         over = self.size(points - origin) > self.radius
-        inside = torch.nextafter(self.project(origin, points, self.radius * (1 - 1e-6)), origin)
+        inside = self.project(origin, points, self.radius * (1 - 1e-6))
+        # The number next to 0 is subnormal, which would slow the model down many times over.
+        inside = torch.where(inside > 0, torch.nextafter(inside, origin), inside)
         return torch.where(per_image(over, points), inside, points)
 
     def snap(self, origin: Tensor, points: Tensor, *, keep_budget: bool = True) -> Tensor:

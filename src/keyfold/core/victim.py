@@ -136,7 +136,7 @@ def logits_of(output: Any, count: int) -> Tensor:
         output = torch.tensor(output)
     if not isinstance(output, Tensor):
         raise ModelError(f"the model must return logits, but returns {type(output).__name__}")
-    if output.ndim != 2 or len(output) != count or output.shape[1] < 2:
+    if output.ndim != 2 or output.shape[0] != count or output.shape[1] < 2:
         raise ModelError(
             f"the model must return one logit for each of two or more classes, {count}×K, "
             f"but returns {shape_text(output.shape)}"

@@ -1,0 +1,58 @@
+"""What benchmarks share: networks that are trained once, time and memory of a piece of work, and tables."""
+
+import ctypes
+import re
+import time
+from pathlib import Path
+
+import torch
+
+import keyfold as kf
+from keyfold.models.resumable import trained_once
+from keyfold.training.trainer import plan_training
+
+
+def cached_model(data, recipe, device, **settings):
+    """Return the model of `recipe` with frozen weights, trained only if bench/.cache lacks it."""
+    plan = plan_training(data, recipe, **settings)
+    model = trained_once(plan, Path("bench/.cache/models"), key=kf.Key(bytes(32)), seed=0, device=device)
+    return model.requires_grad_(False)
+
+
+def clock(device):
+    """Return the time in seconds, once `device` has finished its work."""
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def timed(work, device):
+    """Return what `work()` returns, and the seconds that it took."""
+    started = clock(device)
+    result = work()
+    return result, clock(device) - started
+
+
+def _resident(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def with_peak_memory(work, device):
+    """Return what `work()` returns, and the most bytes that it added to the GPU's or, on Linux, the process's."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return work(), torch.cuda.max_memory_allocated(device) - before
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _resident("VmRSS")
+    return work(), _resident("VmHWM") - before
+
+
+def print_table(header, rows):
+    """Print a Markdown table whose columns line up."""
+    lines = [list(map(str, line)) for line in (header, ["---"] * len(header), *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |")
+    print()

@@ -1,0 +1,114 @@
+"""`keyfold attack`."""
+
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+from keyfold.cli import options
+from keyfold.cli.audit import load_for
+from keyfold.cli.predict import as_text
+from keyfold.core.errors import require
+
+if TYPE_CHECKING:
+    from keyfold.evaluation.examples import Outcome
+
+_METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, onepixel, square, sparse-rs, rays or hopskipjump"
+
+
+def _field(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="The method's settings", show_default=False)
+
+
+def attack(
+    context: Context,
+    model: options.ModelArgument,
+    data: options.DataArgument,
+    out: Annotated[Path, Option(help="The folder for the PNG files, attack.csv and attack.png.")] = Path("adv"),
+    method: Annotated[str | None, Option(help=f"{_METHODS}. By default pgd, or fmn with no budget.")] = None,
+    threats: Annotated[
+        list[str] | None,
+        Option("--threat", help="linf:8/255, l2:0.5, l0:3, or a norm alone for the smallest change."),
+    ] = None,
+    target: Annotated[str | None, Option(help="The class to reach. By default any wrong one.")] = None,
+    limit: options.Limit = None,
+    unlabelled: Annotated[bool, Option("--unlabelled", help="DATA is images alone, with no labels.")] = False,
+    size: options.Size = None,
+    key: options.KeyFile = None,
+    seed: Annotated[int, Option(help="The attack's seed.")] = 0,
+    device: options.Device = None,
+    steps: Annotated[int | None, _field("Steps, or OnePixel's generations.")] = None,
+    step_size: Annotated[float | None, _field("The length of a step.")] = None,
+    restarts: Annotated[int | None, _field("Runs from random starts, in all.")] = None,
+    queries: Annotated[int | None, _field("The most queries that an image may cost.")] = None,
+    loss: Annotated[str | None, _field("ce, margin or dlr.")] = None,
+    momentum: Annotated[float | None, _field("The share of PGD's past direction that is kept.")] = None,
+    random_start: Annotated[bool | None, _field("Start PGD at random.", "--random-start/--no-random-start")] = None,
+    candidates: Annotated[int | None, _field("How many wrong classes APGD or DeepFool tries.")] = None,
+    overshoot: Annotated[float | None, _field("The share by which DeepFool stretches a step.")] = None,
+    searches: Annotated[int | None, _field("How many constants C&W tries.")] = None,
+    confidence: Annotated[float | None, _field("By how many logits a C&W example must win.")] = None,
+    abort_early: Annotated[
+        bool | None, _field("End a C&W solve that stalls.", "--abort-early/--no-abort-early")
+    ] = None,
+    population: Annotated[int | None, _field("OnePixel's population.")] = None,
+    labels_only: Annotated[bool | None, _field("Hide the scores from OnePixel.", "--labels-only")] = None,
+    give_up: Annotated[bool | None, _field("Leave an image that is out of reach.", "--give-up/--no-give-up")] = None,
+    arch: options.ArchAgain = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+) -> None:
+    """Make adversarial examples with one attack, and save them as PNG files."""
+    from keyfold.attacks.catalogue import FIELDS, default_method, method_named
+    from keyfold.core.files import check_folder, claim_folder
+    from keyfold.core.progress import show_progress
+    from keyfold.core.threats import parse_threat
+    from keyfold.evaluation.examples import OURS, PICTURE, TABLE, make_examples
+    from keyfold.evaluation.subject import meet
+    from keyfold.models.opening import open_model
+    from keyfold.training import Classifier
+
+    check_folder(out, OURS)
+    source = Path(data).resolve()
+    require(out.resolve() not in (source, source.parent) or not source.exists(), "--out would replace DATA")
+    with show_progress():
+        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
+        opened = open_model(model, key=key, weights=weights, arch=arch, device=device, **moments)
+        own = opened.model.recipe.threats if isinstance(opened.model, Classifier) else ()
+        wanted = threats or own
+        require(len(wanted) == 1, "an attack works in one threat: give --threat once, such as --threat linf:8/255")
+        threat = parse_threat(wanted[0])
+        settings = {name: value for name, value in context.params.items() if name in FIELDS and value is not None}
+        chosen = method_named(method or default_method(threat), settings)
+        loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
+        subject = meet(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
+        classes = subject.data.classes
+        aim = None if target is None else _class_index(target, classes)
+        # Examples made with a key tell something about it.
+        with claim_folder(out, OURS, private=subject.keyed):
+            examples = make_examples(opened.model, subject.data.test, classes, threat, chosen, target=aim, seed=seed)
+            examples.save(out, as_text)
+    print(f"{type(chosen).__name__} in {threat}: {_summary(examples.outcomes)}")
+    print(f"Results: {out / TABLE}, {out / PICTURE}")
+
+
+def _class_index(name: str, classes: tuple[str, ...]) -> int:
+    known = {str(index): index for index in range(len(classes))} | {name: index for index, name in enumerate(classes)}
+    listed = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+    require(name in known, f"there is no class '{name}': give an index below {len(classes)}, or one of {listed}")
+    return known[name]
+
+
+def _summary(outcomes: list["Outcome"]) -> str:
+    already = sum(one.success and not one.distance for one in outcomes)
+    distances = [one.distance for one in outcomes if one.success and one.distance]
+    before = sum(one.before == one.label for one in outcomes) / len(outcomes)
+    after = sum(one.before == one.label == one.after for one in outcomes) / len(outcomes)
+    return (
+        f"succeeded on {len(distances)} of {len(outcomes) - already} images"
+        + (f", at a median distance of {statistics.median(distances):.4g}" if distances else "")
+        + f"; {already} more met the goal unchanged.\n"
+        + f"Accuracy: {before:.1%} clean, {after:.1%} under this attack alone."
+    )

@@ -1,0 +1,129 @@
+"""Adversarial examples as files: one PNG an image, a table of results, and a picture to look at."""
+
+import csv
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from keyfold.attacks import Attack
+from keyfold.attacks.run import run_attack
+from keyfold.core.errors import DataError, OutputError
+from keyfold.core.files import write_atomic
+from keyfold.core.images import REJECTED, to_float, to_uint8
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import consult
+from keyfold.core.seeds import derive_seed
+from keyfold.core.threats import Threat
+from keyfold.core.victim import Model
+from keyfold.data import Split
+from keyfold.evaluation.pages import styled
+
+TABLE, PICTURE, _EXAMPLES = "attack.csv", "attack.png", "adversarial-[0-9]*.png"
+OURS = (TABLE, PICTURE, _EXAMPLES)
+
+_VALUES_AT_ONCE = 1 << 24
+_PICTURED = 8
+_LONGEST_TITLE = 14
+
+
+class Outcome(NamedTuple):
+    """One image: its true class, the decisions on the clean and the saved image, and what the attack did."""
+
+    label: int
+    before: int
+    after: int
+    success: bool
+    distance: float
+    queries: int
+
+
+@dataclass(frozen=True)
+class Examples:
+    """N×C×H×W uint8 `originals` and attacked `images`, with an outcome for each."""
+
+    originals: Tensor
+    images: Tensor
+    outcomes: list[Outcome]
+    classes: Sequence[str]
+
+    def save(self, folder: Path, as_text: Callable[[str], str]) -> None:
+        """Replace the examples in `folder`, which the caller has claimed. `as_text` guards a name in a CSV cell.
+
+        The table goes first and comes back last, so a folder that has one is complete.
+        """
+        names = [f"adversarial-{index:05}.png" for index in range(len(self.images))]
+        try:
+            for stale in (path for pattern in OURS for path in sorted(folder.glob(pattern))):
+                stale.unlink()
+            for name, image in zip(names, self.images, strict=True):
+                Image.fromarray(_planes_last(image)).save(folder / name)
+        except OSError as error:
+            raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
+        write_atomic(folder / PICTURE, self._picture())
+        table = io.StringIO()
+        writer = csv.writer(table, lineterminator="\n")
+        writer.writerow(["file", *Outcome._fields])
+        for name, one in zip(names, self.outcomes, strict=True):
+            decisions = (as_text(self._name(index)) for index in (one.label, one.before, one.after))
+            writer.writerow([name, *decisions, str(one.success).lower(), f"{one.distance:.6g}", one.queries])
+        write_atomic(folder / TABLE, table.getvalue().encode(errors="replace"))
+
+    def _name(self, index: int) -> str:
+        return "(rejected)" if index == REJECTED else self.classes[index] if index < len(self.classes) else str(index)
+
+    def _picture(self) -> bytes:
+        """Show the first examples that the attack made, then other images if those are few."""
+        made = [one.success and one.distance > 0 for one in self.outcomes]
+        shown = sorted(range(len(made)), key=lambda index: not made[index])[:_PICTURED]
+        with styled(1.3 * len(shown) + 0.4, 4.6) as figure:
+            grid = figure.subplots(3, len(shown), squeeze=False)
+            for column, index in zip(grid.T, shown, strict=True):
+                original, image = to_float(self.originals[index]), to_float(self.images[index])
+                gain = 0.5 / max(float((image - original).abs().max()), 1 / 255)
+                outcome = self.outcomes[index]
+                titles = self._name(outcome.before), f"×{gain:.3g}", self._name(outcome.after)
+                pictures = original, (0.5 + gain * (image - original)).clamp(0, 1), image
+                for axes, picture, title in zip(column, pictures, titles, strict=True):
+                    axes.imshow(_planes_last(picture), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+                    # The font has few scripts; the table gives each name in full.
+                    axes.set_title(title.encode("latin-1", "replace").decode("latin-1")[:_LONGEST_TITLE], fontsize=9)
+                    axes.set(xticks=[], yticks=[], frame_on=False)
+            for axes, name in zip(grid[:, 0], ("original", "change", "attacked"), strict=True):
+                axes.set_ylabel(name)
+            file = io.BytesIO()
+            figure.savefig(file, format="png", dpi=120)
+        return file.getvalue()
+
+
+def _planes_last(image: Tensor) -> NDArray[Any]:
+    return (image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy()
+
+
+def make_examples(
+    model: Model, test: Split, classes: Sequence[str], threat: Threat, method: Attack, *, target: int | None, seed: int
+) -> Examples:
+    """Attack `test`, rounded to 8 bits, with examples that are 8-bit too: each outcome is that of the file."""
+    if test.images.shape[1] not in (1, 3):
+        raise DataError(f"a PNG file holds grey or RGB images, but these have {test.images.shape[1]} planes")
+    originals = to_uint8(test.images)
+    images = torch.empty_like(originals)
+    outcomes: list[Outcome] = []
+    goal = Goal(test.labels, None if target is None else torch.full_like(test.labels, target))
+    size = max(1, _VALUES_AT_ONCE // originals[0].numel())
+    with consult(model, originals, seed) as oracle:
+        for first in range(0, len(test), size):
+            part = slice(first, first + size)
+            clean = to_float(originals[part])
+            result = run_attack(oracle, clean, goal[part], threat, method, derive_seed(seed, first), eight_bit=True)
+            images[part] = to_uint8(result.images)
+            decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
+            columns = test.labels[part], *decisions, result.success, result.distance, result.queries
+            outcomes += map(Outcome._make, zip(*(column.tolist() for column in columns), strict=True))
+    return Examples(originals, images, outcomes, classes)

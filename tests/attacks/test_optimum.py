@@ -1,0 +1,109 @@
+"""On a linear model the nearest adversarial example is known in closed form, in each norm."""
+
+import pytest
+import torch
+from rigs.victims import DEVICES, seeded
+from torch import nn
+
+import keyfold as kf
+from keyfold import attacks
+
+SHAPE = (2, 6, 6)
+COUNT = 16
+
+
+def problem(device, classes):
+    """Return a linear model and images near mid-grey, so that [0, 1] binds in L0 alone."""
+    model = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(72, classes))).requires_grad_(False)
+    images = seeded(lambda: 0.35 + 0.3 * torch.rand(COUNT, *SHAPE), 1)
+    model[1].bias.sub_(model(torch.full((1, *SHAPE), 0.5))[0])
+    model[1].bias[0] += 0.3
+    return model.to(device), images.to(device), model(images.to(device)).argmax(1)
+
+
+def optimum(model, images, labels, norm, confidence=0):
+    weight, logits = model[1].weight.double(), model(images).double()
+    gaps = logits.gather(1, labels[:, None]) - logits + confidence
+    normals = weight - weight[labels][:, None]
+    if norm == "l0":
+        pixels = images.flatten(1)[:, None]
+        gains = torch.maximum(normals * (1 - pixels), -normals * pixels).unflatten(2, (2, 36)).sum(2)
+        distances = 1.0 + (gains.sort(descending=True).values.cumsum(2) <= gaps[..., None]).sum(2)
+    else:
+        distances = gaps / normals.norm(p=1 if norm == "linf" else 2, dim=2)
+    return distances.scatter(1, labels[:, None], torch.inf).amin(1).float()
+
+
+# The last figure is how far above the optimum the median may be.
+NEAREST = [
+    (attacks.DeepFool(), "l2", 1.03),
+    (attacks.DeepFool(), "linf", 1.03),
+    (attacks.FMN(), "l2", 1.01),
+    (attacks.FMN(), "linf", 1.02),
+    (attacks.FMN(), "l0", 1),
+    (attacks.CarliniWagner(), "l2", 1.01),
+    (attacks.CarliniWagner(), "linf", 1.02),
+    (attacks.CarliniWagner(), "l0", 1),
+    (attacks.RayS(queries=600), "linf", 1.05),
+    (attacks.HopSkipJump(queries=3000), "l2", 1.03),
+]
+
+
+def named(value):
+    return type(value).__name__ if isinstance(value, attacks.Attack) else None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(("method", "norm", "slack"), NEAREST, ids=named)
+def test_the_nearest_example_is_found(method, norm, slack, classes, device):
+    if classes > 2 and "queries" in method.settings:
+        slack *= 1.3  # labels lead to one boundary, which need not be the nearest
+    model, images, labels = problem(device, classes)
+    result = kf.attack(model, images, labels, norm, method, seed=0)
+    ratio = result.distance / optimum(model, images, labels, norm)
+    assert result.success.all()
+    assert ratio.min() > 0.999
+    assert ratio.median() <= slack
+
+
+# The last figure is the budget that it needs, as a multiple of the optimum.
+BOUNDED = [
+    (attacks.FGSM(), "linf", 1.001),
+    (attacks.FGSM(), "l2", 1.001),
+    (attacks.IFGSM(), "linf", 1.001),
+    (attacks.IFGSM(), "l2", 1.001),
+    (attacks.PGD(), "linf", 1.001),
+    (attacks.PGD(), "l2", 1.001),
+    (attacks.PGD(momentum=0.9, loss="margin"), "linf", 1.001),
+    (attacks.PGD(), "l0", 1),
+    (attacks.APGD(), "linf", 1.001),
+    (attacks.APGD(), "l2", 1.001),
+    (attacks.APGD(loss="dlr"), "linf", 1.001),
+    (attacks.Square(queries=1000), "linf", 1.1),
+    (attacks.Square(queries=1000), "l2", 1.8),  # its bumps fit a rough normal badly
+    (attacks.SparseRS(queries=1000), "l0", 1),
+    (attacks.OnePixel(), "l0", 1),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("method", "norm", "slack"), BOUNDED, ids=named)
+def test_an_image_falls_just_above_its_optimum_and_not_below(method, norm, slack, device):
+    model, images, labels = problem(device, 2)
+    least = optimum(model, images, labels, norm)
+    middle = float(least.median())
+    budget = middle * slack
+    result = kf.attack(model, images, labels, f"{norm}:{budget}", method, seed=0)
+    assert result.success[least <= middle].all()
+    assert not result.success[least > budget].any()
+    assert (least > budget).any() or slack > 1.4
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf", "l0"])
+def test_confidence_is_won_at_the_least_cost(norm):
+    model, images, labels = problem("cpu", 2)
+    result = kf.attack(model, images, labels, norm, attacks.CarliniWagner(confidence=0.2), seed=0)
+    logits = model(result.images)
+    assert result.success.all() and (logits[:, 0] - logits[:, 1]).abs().min() >= 0.2
+    assert (result.distance / optimum(model, images, labels, norm, confidence=0.2)).median() <= 1.02
