@@ -160,6 +160,7 @@ def test_changed_test_images_are_noticed_and_do_not_move_the_strengths(data, dat
     [
         ("pgd", "no paper"),
         ("kda --scale huge", "no scale"),
+        ("kda --arch lenet", "no network"),
         ("kda --dataset svhn", "must be one of"),
         ("dat --dataset cifar10", "3×32×32"),
         ("dat --out audit", "other work"),

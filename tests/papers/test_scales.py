@@ -1,5 +1,6 @@
 """The published settings and figures."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import keyfold as kf
 from keyfold.data import Split
+from keyfold.nets import ARCHITECTURES
 from keyfold.papers import dat, kda, published
 from keyfold.papers.lab import Lab, Trial
 from keyfold.papers.scales import dat_scales, kda_scales
@@ -42,7 +44,7 @@ def test_every_paper_scale_network_trains_and_is_attacked_for_a_few_steps(shape,
 
 
 def test_the_paper_scale_runs_with_only_its_lengths_cut(tmp_path):
-    data, scale = noise(GREY), kda_scales(GREY)["paper"].lasting(1).limited(1).but(cw_steps=2, cw_searches=1)
+    data, scale = noise(GREY), kda_scales(GREY)["paper"].trained(epochs=1).limited(1).but(cw_steps=2, cw_searches=1)
     lab = Lab(data, "mnist", tmp_path, kf.Key.generate(), 0, torch.device("cpu"))
     assert next(kda.experiments(lab, scale)).sample.startswith("1 images, 2 targeted examples")
     model = lab.train("attacked vanilla", scale.carlini.vanilla)
@@ -50,6 +52,13 @@ def test_the_paper_scale_runs_with_only_its_lengths_cut(tmp_path):
         examples = ladder[max(ladder)]
         made = lab.attack(model, data.test, Trial(kf.core.threats.parse_threat(examples.threat), examples.attack()))
         assert made.images.isfinite().all()
+
+
+@pytest.mark.parametrize("scales", [kda_scales, dat_scales])
+def test_a_network_and_a_length_can_be_set_for_every_model(scales):
+    described = " ".join(scales(COLOUR)["paper"].trained(arch="wide", epochs=7).describe().values())
+    assert set(re.findall(r"(\d+) epochs", described)) == {"7"}
+    assert {name for name in ARCHITECTURES if name in described} == {"wide"}
 
 
 def test_nine_targets_are_all_the_wrong_classes(sample, tmp_path):

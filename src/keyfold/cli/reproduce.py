@@ -17,6 +17,7 @@ def reproduce(
         str | None,
         Option(help="Whose published figures to show: mnist, fashion-mnist, cifar10 or other. By default recognised."),
     ] = None,
+    arch: Annotated[str | None, Option(help="Use this built-in network for every model instead, such as tiny.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Train every network for this long instead.")] = None,
     limit: options.Limit = None,
     seed: Annotated[int | None, Option(help="Fixes all randomness but the key's. By default secret.")] = None,
@@ -30,7 +31,16 @@ def reproduce(
 
     with show_progress(), cluster(ray, device):
         report = papers.reproduce(
-            paper, data, out, scale=scale, dataset=dataset, epochs=epochs, limit=limit, seed=seed, device=device
+            paper,
+            data,
+            out,
+            scale=scale,
+            dataset=dataset,
+            arch=arch,
+            epochs=epochs,
+            limit=limit,
+            seed=seed,
+            device=device,
         )
     print(f"Wrote {len(report.tables)} tables to {out / 'report.html'} and {out / 'report.json'}.")
     print(f"The run's key and models are in {out / 'private'}: share the report without it.")

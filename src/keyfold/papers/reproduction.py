@@ -15,6 +15,7 @@ from keyfold.core.seeds import derive_seed
 from keyfold.data import Data, load_data
 from keyfold.defence import Key
 from keyfold.models.identity import digest_of
+from keyfold.nets import architecture_for
 from keyfold.papers import dat, kda
 from keyfold.papers.lab import Lab
 from keyfold.papers.page import render
@@ -32,6 +33,7 @@ def reproduce(
     *,
     scale: str | KdaScale | DatScale = "laptop",
     dataset: str | None = None,
+    arch: str | None = None,
     epochs: int | None = None,
     limit: int | None = None,
     seed: int | None = None,
@@ -48,6 +50,7 @@ def reproduce(
         scale: `"laptop"`, `"paper"`, or settings from `keyfold.papers.scales`.
         dataset: Whose published figures to show: `"mnist"`, `"fashion-mnist"`, `"cifar10"`, or `"other"` for none.
             By default the data set is recognised.
+        arch: A built-in network to use for every model instead.
         epochs: Trains every network for this long instead.
         limit: Attacks at most this many test images.
         seed: Fixes all randomness but the key's. By default it is secret, and the same for each run in `out`.
@@ -64,7 +67,9 @@ def reproduce(
     require(not isinstance(scale, str) or scale in scales, f"there is no scale '{scale}'; choose laptop or paper")
     chosen = scales[scale] if isinstance(scale, str) else scale
     require(isinstance(chosen, type(scales["paper"])), f"these are not settings of the {paper.upper()} paper")
-    settings = (chosen if epochs is None else chosen.lasting(epochs)).limited(min(len(data.test), limit or 1 << 62))
+    changes = {"arch": arch and architecture_for(arch).name, "epochs": epochs}
+    settings = chosen.trained(**{name: value for name, value in changes.items() if value is not None})
+    settings = settings.limited(min(len(data.test), limit or len(data.test)))
     published = scales["paper"].describe()
     report = Reproduction(
         keyfold=__version__,

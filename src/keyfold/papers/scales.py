@@ -1,6 +1,6 @@
 """Each paper's settings: as published, and cut down for a laptop."""
 
-from typing import Self
+from typing import Any, Self
 
 from keyfold.core.spec import Spec
 from keyfold.defence.aggregation import AggregationName
@@ -24,9 +24,9 @@ class Family(Spec):
     channel: Recipe
     aggregation: AggregationName = "logits"
 
-    def lasting(self, epochs: int) -> Self:
-        """Return the same family, trained for `epochs`."""
-        return self.but(vanilla=self.vanilla.but(epochs=epochs), channel=self.channel.but(epochs=epochs))
+    def trained(self, **changes: Any) -> Self:
+        """Return the same family, with `changes` to both recipes."""
+        return self.but(vanilla=self.vanilla.but(**changes), channel=self.channel.but(**changes))
 
 
 class Scale(Spec):
@@ -77,9 +77,9 @@ class KdaScale(Scale):
     def limited(self, images: int) -> Self:
         return super().limited(images).but(pixel_images=min(self.pixel_images, images))
 
-    def lasting(self, epochs: int) -> Self:
-        """Return the same settings, with every network trained for `epochs`."""
-        return self.but(carlini=self.carlini.lasting(epochs), deep=[family.lasting(epochs) for family in self.deep])
+    def trained(self, **changes: Any) -> Self:
+        """Return the same settings, with `changes` to every network's recipe, such as `epochs` or `arch`."""
+        return self.but(carlini=self.carlini.trained(**changes), deep=[one.trained(**changes) for one in self.deep])
 
 
 class DatScale(Scale):
@@ -106,9 +106,14 @@ class DatScale(Scale):
             "Validation images for choosing strengths": f"{self.tuning_images:,}",
         }
 
-    def lasting(self, epochs: int) -> Self:
-        """Return the same settings, with every network trained for `epochs`."""
-        return self.but(target=self.target.but(epochs=epochs), further_epochs=epochs)
+    def trained(self, **changes: Any) -> Self:
+        """Return the same settings, with `changes` to every network's recipe, such as `epochs` or `arch`."""
+        return self.but(
+            target=self.target.but(**changes),
+            local=changes.get("arch", self.local),
+            holdout=changes.get("arch", self.holdout),
+            further_epochs=changes.get("epochs", self.further_epochs),
+        )
 
 
 def _published(arch: str, optimiser: str, rate: float, decay: float, epochs: int, batch: int = 128) -> Recipe:
