@@ -4,11 +4,19 @@ import torch
 from torch import nn
 
 from keyfold.data import Preprocessing
-from keyfold.defence import Key, Layout
+from keyfold.defence import Channel, Key, Layout, scramblers, transforms
 from keyfold.nets import architecture_for
 from keyfold.training import Classifier, Recipe
 
 KEY = Key(bytes(range(32)))
+EVERY_LENS = (
+    Channel(transform=transforms.Identity(), scrambler=scramblers.Permutation()),
+    Channel(transform=transforms.DCT(), scrambler=scramblers.SecretBands()),
+    Channel(transform=transforms.DFT(), scrambler=scramblers.Sampling()),
+    Channel(transform=transforms.DWT(), scrambler=scramblers.Noise()),
+    Channel(transform=transforms.Projection(keep=0.7)),
+    Channel(transform=transforms.Learnable(), scrambler=scramblers.SignFlips()),
+)
 
 
 def untrained(layout=None, arch="tiny", shape=(1, 12, 12), classes=4, seed=0, **preprocessing):

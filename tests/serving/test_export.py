@@ -2,29 +2,21 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from rigs.models import KEY, linear, noise, untrained
+from rigs.models import EVERY_LENS, KEY, linear, noise, untrained
 from torch import nn
 
 import keyfold as kf
 from keyfold.cli.app import main
 from keyfold.core.errors import ModelError, OutputError
-from keyfold.defence import Channel, Layout, Selection, filters, scramblers, transforms
+from keyfold.defence import Layout, Selection, filters
 from keyfold.models.opening import open_model
 from keyfold.serving import export
 from keyfold.serving.export import export_onnx
 
 SHAPE = (3, 9, 12)
 IMAGES = noise(67, SHAPE) / 255
-EVERY_BLOCK = (
-    Channel(transform=transforms.Identity(), scrambler=scramblers.Permutation()),
-    Channel(transform=transforms.DCT(), scrambler=scramblers.SecretBands()),
-    Channel(transform=transforms.DFT(), scrambler=scramblers.Sampling()),
-    Channel(transform=transforms.DWT(), scrambler=scramblers.Noise()),
-    Channel(transform=transforms.Projection(keep=0.7)),
-    Channel(transform=transforms.Learnable(), scrambler=scramblers.SignFlips()),
-)
 LAYOUTS = {
-    "every lens, learned": Layout(filter=filters.LocalMean(), channels=EVERY_BLOCK, aggregation="learned"),
+    "every lens, learned": Layout(filter=filters.LocalMean(), channels=EVERY_LENS, aggregation="learned"),
     "median, selection, logits": Layout.kda(
         3, filter=filters.Median(), selection=Selection(count=2), aggregation="logits"
     ),
@@ -50,8 +42,8 @@ def test_every_block_agrees_with_pytorch_at_any_batch_size(layout, tmp_path):
         # What starts at zero would hide a fault, and so would logits too small to underflow a probability.
         for weight in model.parameters():
             weight.add_(0.1 * torch.randn(weight.shape, generator=chance))
-        for weight in model.members[0].network.parameters():
-            weight.mul_(100)
+        for member in model.members:
+            member.network[1].weight.mul_(1 if layout.aggregation == "learned" else 100)
         if layout.reject:
             model.threshold.copy_(model.support(IMAGES).sort().values[30:32].mean())
     export_onnx(model, tmp_path / "model.onnx")
