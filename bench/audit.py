@@ -25,11 +25,10 @@ REPORTED = {
     "robust colour": ("cifar", "robust", "compact", 6, 8 / 255, 0.5),
 }
 TUNING = {
-    "tuning: robust tiny": ("fashion", "robust", "tiny", 5, 0.1, 1.0),
-    "tuning: robust MNIST": ("mnist", "robust", "dat-target", 5, 0.3, 2.0),
-    "tuning: robust colour": ("cifar", "robust", "carlini-cifar", 5, 8 / 255, 0.5),
+    "tuning: robust": ("fashion", "robust", "tiny", 2, 0.1, 1.0),
+    "tuning: robust MNIST": ("mnist", "robust", "tiny", 3, 0.3, 2.0),
+    "tuning: robust colour": ("cifar", "robust", "tiny", 2, 8 / 255, 0.5),
     "tuning: KDA": ("mnist", "kda", "tiny", 1, 0.1, 1.0),
-    "tuning: plain colour": ("cifar", "plain", "tiny", 3, 2 / 255, 0.15),
 }
 MODELS = REPORTED | TUNING
 
