@@ -43,7 +43,7 @@ def test_every_block_agrees_with_pytorch_at_any_batch_size(layout, tmp_path):
         for weight in model.parameters():
             weight.add_(0.1 * torch.randn(weight.shape, generator=chance))
         for member in model.members:
-            member.network[1].weight.mul_(1 if layout.aggregation == "learned" else 100)
+            next(member.network.parameters()).mul_(1 if layout.aggregation == "learned" else 100)
         if layout.reject:
             model.threshold.copy_(model.support(IMAGES).sort().values[30:32].mean())
     export_onnx(model, tmp_path / "model.onnx")

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +25,8 @@ from keyfold.training import Classifier
 with needs_extra("onnx"):
     import onnx
     import onnxruntime
-    import onnxscript  # noqa: F401  PyTorch's exporter needs it.
+    from onnxscript import opset18 as op
 
-OPSET = 18
 TOLERANCE = 1e-3
 """How far a logit may differ from PyTorch's, as a share of the image's largest logit, or of 1 if that is more."""
 
@@ -96,6 +96,12 @@ def _with_plain_transforms(model: Classifier) -> Classifier:
     return plain
 
 
+def _logaddexp(first: Any, second: Any) -> Any:
+    """The exporter's own version underflows to minus infinity for a class that a vote firmly rules out."""
+    larger = op.Max(first, second)
+    return op.Add(larger, op.Log(op.Add(op.Exp(op.Sub(first, larger)), op.Exp(op.Sub(second, larger)))))
+
+
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """The exporter's warnings speak of its own internals, and its failures would print the graph."""
@@ -117,7 +123,8 @@ def _convert(model: Classifier, example: Tensor) -> onnx.ModelProto:
                 input_names=["images"],
                 output_names=["logits", "labels"],
                 dynamic_shapes=({0: torch.export.Dim("N")},),
-                opset_version=OPSET,
+                opset_version=op.version,
+                custom_translation_table={torch.ops.aten.logaddexp.default: _logaddexp},
                 dynamo=True,
                 verbose=False,
             )
