@@ -90,6 +90,10 @@ def art(kind: str, *, most: float = math.inf, **settings: Any) -> Peer:
         options.pop({"FastGradientMethod": "verbose", "PixelAttack": "batch_size"}.get(kind, ""), None)
         method = getattr(importlib.import_module("art.attacks.evasion"), kind)(classifier, **options)
         one_hot = nn.functional.one_hot(labels, CLASSES).float()
-        return torch.from_numpy(method.generate(images.cpu().numpy(), one_hot.cpu().numpy())).to(images)
+        # Under NumPy 2 its HopSkipJump hands the model doubles.
+        with model.register_forward_pre_hook(lambda _, given: given[0].float()):
+            found = torch.from_numpy(method.generate(images.cpu().numpy(), one_hot.cpu().numpy())).to(images)
+        # Its L0 attack goes through tanh and back, which would count every pixel as changed.
+        return found.where((found - images).abs() > 1e-4, images) if kind == "CarliniL0Method" else found
 
     return Peer("ART", "art.attacks.evasion", run, most)

@@ -34,7 +34,7 @@ class RayS(Attack):
     def run(self, search: Search) -> None:
         rows = search.begin()
         values = search.origin[0].numel()
-        place = torch.arange(values, device=search.origin.device)
+        place = torch.arange(values, device=search.origin.device, dtype=torch.float32)
         rows.signs = torch.ones_like(search.origin)
         if search.start is not None:
             rows.signs = torch.where(search.start < search.origin, -1.0, 1.0)
@@ -46,12 +46,13 @@ class RayS(Attack):
         least = 1 / 255 if search.eight_bit else _TOLERANCE
         while search.afford(self.queries):
             flipping = rows.stride == 0
-            chosen = (place * rows.blocks[:, None] // values == rows.block[:, None]) & flipping[:, None]
-            signs = torch.where(chosen.view_as(rows.signs), -rows.signs, rows.signs)
+            first, last = ((block * values // rows.blocks)[:, None] for block in (rows.block, rows.block + flipping))
+            flips = (place - first).add_(0.5).mul_((place - last).add_(0.5)).sign_()  # -1 inside the block
+            signs = rows.signs * flips.view_as(rows.signs)
             radius = (rows.radius - rows.stride).clamp_min(0)
-            fooled = search.query((search.origin + per_image(radius, signs) * signs).clamp_(0, 1)).fooled
+            fooled = search.query(search.origin.addcmul(per_image(radius, signs), signs).clamp_(0, 1)).fooled
 
-            rows.signs = torch.where(per_image(fooled, signs), signs, rows.signs)
+            rows.signs = rows.signs.lerp_(signs, per_image(fooled, signs).float())
             rows.radius = torch.where(fooled, radius, rows.radius)
             rows.striding_out = fooled & (flipping | rows.striding_out)
             stride = torch.where(rows.striding_out, rows.stride * 2, rows.stride / 2).minimum(rows.radius / 2)

@@ -186,7 +186,10 @@ class Search:
         earlier = self.active(self._cost)
         better = cost < earlier if self.minimal else cost <= earlier
         self._cost[self._index] = torch.where(better, cost, earlier)
-        self.best[self._index] = torch.where(per_image(better, points), points, self.active(self.best))
+        if points.is_cpu:
+            self.best[self._index[better]] = points[better]
+        else:  # a mask as an index would make the host wait for the device
+            self.best[self._index] = torch.where(per_image(better, points), points, self.active(self.best))
         if self.stop_early:
             self._finished[self._index] |= fooled
 

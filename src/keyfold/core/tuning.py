@@ -16,7 +16,7 @@ Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
 
 _PIXEL_PLANES = 4
-_CPU_CHUNK_BYTES = 9 << 20
+_CPU_CHUNK_BYTES = 6 << 20  # above this, the allocator hands memory back after each pass and faults it in again
 _GPU_CHUNK_BYTES = 2 << 30
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
@@ -76,7 +76,7 @@ class Survey(Interception):
         """Return how many images a pass should take: on a CPU what fits the cache, on a GPU a share of its memory."""
         sizes = self.activations or [32 * sample.nbytes]
         if sample.device.type == "cpu":
-            return max(2, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
+            return max(4, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
         return max(2, min(8192, _GPU_CHUNK_BYTES * len(sample) // (sum(sizes) + sample.nbytes)))
 
 
