@@ -77,8 +77,10 @@ def attack(
         nothing = images.new_zeros(0, dtype=torch.float32)
         return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long())
     seed = fresh_seed() if seed is None else seed
-    passes = len(images) * (getattr(method, "queries", None) or getattr(method, "steps", 1))
-    with consult(model, images, seed, tune=passes >= _WORTH_TUNING) as oracle:
+    steps = getattr(method, "queries", None) or getattr(method, "steps", 1)
+    # In bfloat16, a single step would save less than the check of the clean images that it then needs.
+    reduce = method.access == Access.GRADIENTS and steps > 1
+    with consult(model, images, seed, tune=len(images) * steps >= _WORTH_TUNING, reduce=reduce) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)
         if target is not None:
             target = torch.as_tensor(target)

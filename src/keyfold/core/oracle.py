@@ -13,7 +13,7 @@ from keyfold.core.errors import KeyfoldError, ModelError
 from keyfold.core.images import shape_text, to_float
 from keyfold.core.losses import Goal, Loss
 from keyfold.core.seeds import fenced_globals
-from keyfold.core.tuning import Forward, Shortcuts, Survey, agrees, has_fast_bfloat16
+from keyfold.core.tuning import Forward, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
 from keyfold.core.unmasking import are_probabilities, before_softmax, log_of
 from keyfold.core.victim import Model, Response, Victim, View, as_victim
 
@@ -28,6 +28,7 @@ VERDICT_DRAWS = 20
 
 _SAME = 1e-4
 _CLOSE = 0.04
+_BLUR = 0.02
 
 
 class Access(enum.IntEnum):
@@ -72,9 +73,14 @@ class Oracle:
         """Whether the logits that come with a gradient settle the decision."""
         return self.view is not None and self.view.faithful and self._reduced is None and not self.randomised
 
-    def study(self, sample: Tensor, *, tune: bool) -> None:
+    def blur(self, logits: Tensor) -> Tensor | float:
+        """Return how far bfloat16 may have moved the margins of N×K logits that came with a gradient."""
+        return 0.0 if self._reduced is None else _BLUR * logits.std(1)
+
+    def study(self, sample: Tensor, *, tune: bool, reduce: bool = True) -> None:
         """Learn from a few images what the victim shows, whether it is random, and how to run it fastest."""
         self._sample = sample
+        keep_freed_memory()
         with torch.no_grad():
             with self._survey:
                 first = self.victim.respond(sample)
@@ -90,7 +96,7 @@ class Oracle:
         if tune:
             self._tune(first.scores)
         if self.view:
-            self._adopt(self.view, tune=tune)
+            self._adopt(self.view, reduce=tune and reduce)
 
     def _scores(self, images: Tensor) -> Tensor:
         scores = self.victim.respond(images).scores
@@ -118,10 +124,10 @@ class Oracle:
             (mode for mode in options if self._matches(self._scores, mode, expected, tolerance)), self._exact
         )
 
-    def _adopt(self, view: View, *, tune: bool) -> None:
+    def _adopt(self, view: View, *, reduce: bool) -> None:
         self.view = View(before_softmax(view.logits), view.faithful) if self.probabilities else view
         self._reduced = None
-        reduce = tune and isinstance(self._exact, Shortcuts) and has_fast_bfloat16(self.device)
+        reduce = reduce and isinstance(self._exact, Shortcuts) and has_fast_bfloat16(self.device)
         if not (reduce or self.randomised):
             return
         with torch.no_grad(), self._same_draw():
@@ -135,7 +141,7 @@ class Oracle:
     def through(self, view: View, *, reduce: bool = True) -> "Oracle":
         """Return an oracle that takes gradients from `view`, in float32 unless `reduce`. The decision stays."""
         other = copy(self)
-        other._adopt(view, tune=reduce)
+        other._adopt(view, reduce=reduce)
         return other
 
     def limited(self, access: Access) -> "Oracle":
@@ -144,18 +150,23 @@ class Oracle:
         other.access = min(access, self.access)
         return other
 
-    def _pieces(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
-        """Yield the rows of each pass and how many of them count. Kernels are built for each batch size, so use few."""
+    def _pieces(self, count: int, *, pad: bool = False) -> Iterator[tuple[slice | Tensor, int]]:
+        """Yield the rows of each pass and how many of them count. Kernels are built for each batch size, so use few.
+
+        A GPU rounds a size up, and a CPU down, unless it may `pad`: a few spare rows cost less than another pass.
+        """
         start = 0
         while start < count:
-            size = min(self.chunk, count - start)
-            if self.device.type == "cpu":
-                size -= size % 16 if size > 16 else 0
+            padded = size = min(self.chunk, count - start)
+            if self.device.type != "cpu":
+                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length()))
+            elif size > 16:
+                padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
+                size = min(size, padded)
+            if padded == size:
                 yield slice(start, start + size), size
             else:
-                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length()))
-                rows = torch.arange(start, start + padded, device=self.device).clamp_(max=count - 1)
-                yield slice(start, start + size) if padded == size else rows, size
+                yield torch.arange(start, start + padded, device=self.device).clamp_(max=count - 1), size
             start += size
 
     @torch.no_grad()
@@ -188,7 +199,8 @@ class Oracle:
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
         parts = []
-        for rows, size in self._pieces(len(images)):
+        # A model that was never studied is in training, where spare rows would shift its batch statistics.
+        for rows, size in self._pieces(len(images), pad=len(self._sample) > 0):
             draws = [self._differentiate(images[rows], goal[rows], loss) for _ in range(self.draws)]
             mean = draws[0] if self.draws == 1 else [torch.stack(part).mean(0) for part in zip(*draws, strict=True)]
             parts.append([part[:size] for part in mean])
@@ -220,10 +232,11 @@ class Oracle:
 
 
 @contextmanager
-def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True) -> Iterator[Oracle]:
+def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True, reduce: bool = True) -> Iterator[Oracle]:
     """Yield an oracle for `model`, which is followed to its device and left as it was, as are the global generators.
 
-    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the study.
+    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the study,
+    and `reduce=False` to keep gradients in float32 where the hardware has bfloat16.
     """
     sample = to_float(images[:SAMPLE])
     with torch.inference_mode(False), torch.no_grad():
@@ -233,7 +246,7 @@ def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True) -
         with fenced_globals(seed, device), victim.evaluating(), torch.autocast(device.type, enabled=False):
             oracle = Oracle(victim, device)
             with _blaming_the_model(sample):
-                oracle.study(sample.to(device, copy=True), tune=tune)
+                oracle.study(sample.to(device, copy=True), tune=tune, reduce=reduce)
             yield oracle
 
 

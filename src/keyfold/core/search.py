@@ -126,14 +126,14 @@ class Search:
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
         fooled = self.goal.met(logits.argmax(1)) & (margin <= -self._slack(logits))
         if offer:
-            fooled = self._offer_from_view(points, fooled, margin)
+            fooled = self._offer_from_view(points, fooled, margin, self.oracle.blur(logits))
         return Probe(logits, values, gradient, margin, fooled)
 
     def _slack(self, logits: Tensor) -> Tensor | float:
         """A nearest example lies on the boundary. It must clear it by more than batching can move the logits."""
         return logits.abs().amax(1) * (1e-5 if logits.device.type == "cpu" else 2e-3) if self.minimal else 0.0
 
-    def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor) -> Tensor:
+    def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
         settled = self.oracle.exact and not self.eight_bit
         if settled or not (self.stop_early or self.minimal):
@@ -146,7 +146,7 @@ class Search:
         elif self.minimal:
             doubtful = fooled & (self.threat.size(points - self.origin) < self.nearest * 0.998)
         else:
-            doubtful = fooled
+            doubtful = fooled | (margin < blur)
         confirmed = self._confirm(points, doubtful)
         self._record(points, confirmed, margin)
         return torch.where(doubtful, confirmed, fooled)

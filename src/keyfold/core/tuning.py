@@ -16,7 +16,7 @@ Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
 
 _PIXEL_PLANES = 4
-_CPU_CHUNK_BYTES = 6 << 20  # above this, the allocator hands memory back after each pass and faults it in again
+_CPU_CHUNK_BYTES = 9 << 20
 _GPU_CHUNK_BYTES = 2 << 30
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
@@ -27,6 +27,15 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each pass's activations back to the system, only to fault them in again.
+
+    It keeps blocks up to the size of the largest that it has seen freed, 32 MB at most. This one is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class Interception(TorchFunctionMode):
