@@ -46,10 +46,15 @@ def test_spreadsheet_forms_read_as_the_clean_file(load, form):
     assert contents(load(SAME[form])) == expected(X, Y)
 
 
-@pytest.mark.parametrize("one", ["1", "1.0", '"1,00"', "1.00E+00", "\uff11"])
+@pytest.mark.parametrize("one", ["1", "1.0", '"1,00"', "1.00E+00", "1E+00", "\uff11"])
 def test_a_number_is_one_class_in_any_format(load, one):
     data = load(f"path,label\nimg/c.png,1\nimg/d.png,{one}\nimg/e.png,10\nimg/f.png,2\n")
     assert data.classes == ("1", "2", "10")
+
+
+def test_words_may_be_classes_beside_numbers(load):
+    data = load("".join(f"img/{file},{label}\n" for file, label in zip(FILES, ["7", "8", "ace"] * 2, strict=True)))
+    assert data.classes == ("7", "8", "ace")
 
 
 def test_a_split_column(load):
@@ -69,6 +74,13 @@ def test_a_table_for_each_split(load, tmp_path):
 REFUSED = {
     "line 8 has no label": CLEAN + "img/c.png,\n",
     "only 'n/a'": CLEAN + "img/c.png,n/a\n",
+    "only '#DIV/0!'": CLEAN + "img/c.png,#DIV/0!\n",
+    "only 'N/A'": CLEAN + "img/c.png,N/A\n",
+    "only 'inf'": CLEAN + "img/c.png,inf\n",
+    "numbers, except for 'about 2'": "".join(
+        f"img/{file},{n % 2 if n else 'about 2'}\n" for n, file in enumerate(FILES)
+    ),
+    r"first\.pgn": "img/first.pgn,cat\n" + ROWS,
     "line 8 has too many cells": CLEAN + "img/c.png,dog, small\n",
     "quote left open": CLEAN.replace(",dog", ',"dog', 1),
     "two labels": CLEAN + "img/c.png,cat\n",

@@ -22,9 +22,10 @@ _HEADERS = {
     "label": re.compile(r"(label|class|category|target)(name|id|s)?"),
     "split": re.compile(r"split|set|subset|partition"),
 }
-_NO_LABEL = {"", "-", "-1", "?", "n/a", "#n/a", "NA", "NaN", "nan", "null", "NULL"}
-_WHOLE_NUMBER = re.compile(r"\d+[.,]0+|\d[.,]\d+[eE]\+0\d")  # as in 3.0 or 3.00E+00
+_NO_LABEL = re.compile(r"|-1?|\?|(?i:#?n/a)|NA|NaN|nan|null|NULL|-?inf|#[A-Z/0]{3,}[!?]")  # the last as in #DIV/0!
+_WHOLE_NUMBER = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+0\d")  # as in 3.0, 3E+00 or 3.00E+00
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[ .,']\d{3}")
+_PATH = re.compile(r"\w+[/\\].+|.+\.[A-Za-z]\w*")
 _TOP = 50  # The table must start within this many rows.
 
 Row = tuple[int, list[str]]
@@ -74,13 +75,15 @@ def _from_content(rows: list[Row]) -> _Layout | None:
         files = [i for i in filled if "." in cells[i] and has_image_suffix(cells[i])]
         if files:
             # Above it there may be titles and one header; any more would be rows that we failed to recognise.
-            above = sum(sum(map(bool, earlier)) > 1 for _, earlier in rows[:index])
-            if len(files) > 1 or len(filled) != 2 or above > 1:
+            above = [row for row, (_, earlier) in enumerate(rows[:index]) if sum(map(bool, earlier)) > 1]
+            if len(files) > 1 or len(filled) != 2 or len(above) > 1:
                 return None
             label = sum(filled) - files[0]
             if any(_HEADERS["split"].fullmatch("".join(top[label : label + 1]).lower()) for _, top in rows[:index]):
                 return None
-            return _Layout(index, {"path": files[0], "label": label}, [], filled[-1] + 1)
+            # A first file with an odd extension, or none, must not pass for the header.
+            start = next((row for row in above if _PATH.fullmatch("".join(rows[row][1][files[0] :][:1]))), index)
+            return _Layout(start, {"path": files[0], "label": label}, [], filled[-1] + 1)
     return None
 
 
@@ -140,6 +143,13 @@ def _label(text: str) -> str:
     return text
 
 
+def _check_strays(texts: Sequence[str], root: Path) -> None:
+    """A remark in a column of numbers would become a class, and have all the others sorted as text."""
+    words = [text for text in texts if not text.isdecimal()]
+    if words and len(set(words)) == len(words) <= len(texts) / 5:
+        raise DataError(f"the labels in {root} are numbers, except for {listed([repr(word) for word in words])}")
+
+
 def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
     """Return the file, label and split of each row."""
     layout, rows = _table(path)
@@ -154,9 +164,10 @@ def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
             problems.append(f"line {line} has too many cells (put text that holds the separator in quotes)")
         elif "\n" in cell["label"] or "\r" in cell["label"]:
             problems.append(f"the label that ends on line {line} spans lines (is a quote left open?)")
-        elif not cell["path"] or cell["label"] in _NO_LABEL:
+        elif not cell["path"] or _NO_LABEL.fullmatch(cell["label"]):
             marked = f" (only {cell['label']!r})" if cell["label"] else ""
-            problems.append(f"line {line} has no label{marked}" if cell["path"] else f"line {line} has no path")
+            lacking = f"label{marked} for {cell['path']!r}" if cell["path"] else "path"
+            problems.append(f"line {line} has no {lacking}")
         elif re.search(r"[\x00-\x1f\x7f]", label):
             problems.append(f"line {line} has control characters in its label {label!r}")
         elif _GROUPED_NUMBER.fullmatch(label):
@@ -180,7 +191,9 @@ def read_tables(root: Path, files: Sequence[Path]) -> Source:
     if None in splits:
         raise DataError(f"{root} holds several tables ({listed([path.name for path in files])}); name the one to use")
     records = [record for path, split in zip(files, splits, strict=True) for record in _records(path, split or TRAIN)]
-    labels, names = number([label for _, label, _ in records])
+    texts = [label for _, label, _ in records]
+    _check_strays(texts, root)
+    labels, names = number(texts)
     check_spelling(names, root)
     first: dict[str, int] = {}
     for (file, _, _), label in zip(records, labels.tolist(), strict=True):
