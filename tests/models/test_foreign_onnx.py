@@ -80,6 +80,13 @@ def test_queries_break_it_and_gradients_are_refused(graph):
         kf.attack(model, X, labels, kf.Linf(0.5), kf.attacks.PGD())
 
 
+def test_an_audit_runs_the_query_and_transfer_attackers(graph):
+    twin = [lambda images: images.flatten(1) @ WEIGHT]
+    report = kf.audit(open_model(graph()).model, (X, LOGITS.argmax(1)), kf.Linf(0.5), effort="quick", surrogates=twin)
+    assert report.robust_accuracy["transfer"] == report.robust_accuracy["score_queries"] == 0
+    assert list(report.not_run) == ["white_box"]
+
+
 def test_two_graphs_are_told_apart(graph):
     first, same, other = (digest_of(open_model(graph(weight=weight)).model) for weight in (WEIGHT, WEIGHT, -WEIGHT))
     assert first == same != other
