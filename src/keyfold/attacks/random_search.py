@@ -75,11 +75,12 @@ def _covers(window: tuple[Tensor, Tensor], side: int) -> Tensor:
 
 
 def _bumps(search: Search, window: tuple[Tensor, Tensor], side: int) -> Tensor:
-    """Fill each square with two peaks of opposite sign, side by side or one above the other, of length 1."""
-    down, across = (((offset + 0.5) / side * math.pi) for offset in window)
-    upright = search.rand(len(search), 1, 1, 1) < 0.5
-    peaks = torch.where(upright, (2 * down).sin() * across.sin(), down.sin() * (2 * across).sin())
-    return unit((peaks * peaks.abs() if side > 2 else peaks + 0.5) * _covers(window, side))
+    """Fill each square with one peak, or two of opposite sign side by side or one above the other, of length 1."""
+    kind, profiles = search.rand(len(search), 1, 1, 1), []
+    for offset, split in zip(window, (kind < 0.2, kind > 0.5), strict=True):
+        wave = ((offset + 0.5) * ((1 + (split & (side > 1))) * (math.pi / side))).sin()
+        profiles.append(wave * wave.abs() * ((offset >= 0) & (offset < side)))
+    return _unit_planes(profiles[0] * profiles[1])
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ class Square(_RandomSearch):
 
     def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
         count, planes, height, width = state.shape
-        least = 1 if search.threat.norm == "linf" else 3
-        side = min(height, width, max(least, round(math.sqrt(0.8 / 2**halvings * height * width))))
+        least, shrink = (1, 2.0) if search.threat.norm == "linf" else (3, 1.75)
+        side = min(height, width, max(least, round(math.sqrt(0.8 / shrink**halvings * height * width))))
         window, signs = _window(search, side), _signs(search, count, planes, 1, 1)
         inside = _covers(window, side)
         if search.threat.norm == "linf":
@@ -118,22 +119,26 @@ class Square(_RandomSearch):
             # A square that changes nothing would waste a query, so it takes the opposite colour.
             same = ((state == colour) | ~inside).flatten(1).all(1)
             return torch.where(inside, torch.where(per_image(same, colour), -colour, colour), state)
-        # In L2 the square takes over the mass of a second one, and whatever clipping to [0, 1] had wasted.
+        # In L2 the square takes over half the mass of a second one, and whatever clipping to [0, 1] had wasted.
         state = self._render(search, state) - search.origin
-        both = inside | _covers(_window(search, side), side)
-        spare = (search.threat.radius**2 - l2_size(state).square()).clamp_min(0) / planes
-        mass = (state * both).square().sum((2, 3), keepdim=True) + per_image(spare, state)
-        patch = signs * _bumps(search, window, side) + _unit_planes(state * inside)
-        return state * ~both + _unit_planes(patch) * mass.sqrt()
+        held = state * inside
+        rest = (state - held) * (1 - 0.3 * _covers(_window(search, side), side))
+        before = _plane_lengths(state).square()
+        spare = (search.threat.radius**2 - before.sum(1, keepdim=True)) / planes
+        mass = (before - _plane_lengths(rest).square() + spare).clamp_min(0)
+        patch = _unit_planes(held).addcmul_(signs, _bumps(search, window, side), value=0.7)
+        return rest.addcmul_(_unit_planes(patch), mass.sqrt())
 
     def _render(self, search: Search, state: Tensor) -> Tensor:
-        if search.threat.norm == "linf":
-            return (search.origin + state).clamp_(0, 1)
-        return search.threat.project(search.origin, search.origin + state)
+        return (search.origin + state).clamp_(0, 1)
+
+
+def _plane_lengths(values: Tensor) -> Tensor:
+    return l2_size(values.flatten(0, 1)).view(*values.shape[:2], 1, 1)
 
 
 def _unit_planes(values: Tensor) -> Tensor:
-    return unit(values.flatten(0, 1)).view_as(values)
+    return values / _plane_lengths(values).clamp_min(1e-15)
 
 
 def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
