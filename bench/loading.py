@@ -1,6 +1,6 @@
-"""How fast JPEGs load, against torchvision's ImageFolder, and how little heap large data needs.
+"""How fast JPEGs load, against torchvision's ImageFolder; the heap that large data needs; the command's start-up.
 
-python -m bench.loading [speed|memory] [--count N] [--scratch FOLDER]
+python -m bench.loading [speed|memory|startup] [--count N] [--scratch FOLDER]
 
 `speed` needs torchvision. `memory` needs Linux, and 16 GB of disk while it runs.
 """
@@ -11,6 +11,8 @@ import os
 import resource
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -24,10 +26,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+import keyfold as kf
 from keyfold.data import Data, Split, load_data
 
 HEAP_LIMIT = 4_000_000_000
 ROUNDS = 3
+STARTS = 7
 
 
 def write_jpegs(folder: Path, count: int, side: int) -> None:
@@ -60,6 +64,11 @@ def _digest(splits: list[Split]) -> Tensor:
     return torch.cat([split.hashes ^ split.labels for split in splits]).sort().values
 
 
+def _print_times(seconds: dict[str, list[float]]) -> None:
+    for name, times in seconds.items():
+        print(f"  {name:<28}{statistics.median(times):6.2f} s  ({min(times):.2f} to {max(times):.2f})")
+
+
 def speed(scratch: Path, count: int) -> None:
     """Time the loading of 32×32 JPEGs into uint8 tensors. The files are in the system's page cache for both."""
     import torchvision  # noqa: F401  (so that its import is not timed)
@@ -82,8 +91,7 @@ def speed(scratch: Path, count: int) -> None:
     if not all(torch.equal(digest, digests[0]) for digest in digests):
         raise SystemExit("the loaders disagree on pixels or labels")
     print(f"{count:,} JPEGs of 32×32, the same pixels and labels from each loader; median and range of {ROUNDS} runs")
-    for name, times in seconds.items():
-        print(f"  {name:<26}{statistics.median(times):6.2f} s  ({min(times):.2f} to {max(times):.2f})")
+    _print_times(seconds)
 
 
 def _heap_bytes() -> int:
@@ -123,9 +131,35 @@ def memory(scratch: Path, count: int) -> None:
         print(pool.submit(_load_under_limit, folder).result())
 
 
+def startup(scratch: Path) -> None:
+    """Time whole processes in turn. `predict` opens a bundle of three keyed channels and classifies one JPEG."""
+    write_jpegs(folder := scratch / "photos", 100, 32)
+    kf.save(kf.train(folder, "kda", epochs=1, device="cpu"), bundle := scratch / "model")
+    keyfold = Path(sys.executable).with_name("keyfold")
+    commands: dict[str, list[str | Path]] = {
+        "keyfold --help": [keyfold, "--help"],
+        'python -c "import torch"': [sys.executable, "-c", "import torch"],
+        "keyfold predict, one image": [keyfold, "predict", bundle, folder / "class0" / "0.jpg", "--device", "cpu"],
+    }
+    # An installed package has its bytecode. A checkout gets it in the first round, which is not counted.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(1 + STARTS):
+        for name, command in commands.items():
+            start = time.perf_counter()
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+            seconds[name].append(time.perf_counter() - start)
+    print(f"From start to exit; median and range of {STARTS} runs")
+    _print_times({name: times[1:] for name, times in seconds.items()})
+
+
 def main() -> None:
     """Run the chosen benchmarks in a folder that is deleted afterwards."""
-    benchmarks = {"speed": speed, "memory": memory}
+    benchmarks: dict[str, Callable[[Path], None]] = {
+        "speed": lambda scratch: speed(scratch, options.count),
+        "memory": lambda scratch: memory(scratch, options.count),
+        "startup": startup,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", choices=benchmarks)
     parser.add_argument("--count", type=int, default=50_000)
@@ -134,7 +168,7 @@ def main() -> None:
     for name in [options.only] if options.only else benchmarks:
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             os.environ["KEYFOLD_CACHE"] = str(Path(scratch) / "cache")
-            benchmarks[name](Path(scratch), options.count)
+            benchmarks[name](Path(scratch))
 
 
 if __name__ == "__main__":
