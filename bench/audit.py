@@ -1,6 +1,6 @@
 """The standard white-box audit beside standard AutoAttack, on the same images in the same run.
 
-python -m bench.audit --device cuda
+python -m bench.audit
 
 The schedule was settled with --tuning, which takes other models and the validation images.
 """
@@ -18,17 +18,16 @@ from bench.common import cached_model, print_table, timed
 
 # name: data, recipe, network, epochs, L∞ budget, L2 budget
 REPORTED = {
-    "undefended": ("fashion", "plain", "carlini-mnist", 3, 0.03, 0.5),
-    "KDA with its filter": ("fashion", "kda", "compact", 2, 0.03, 0.5),
-    "robust compact": ("fashion", "robust", "compact", 6, 0.1, 1.0),
-    "robust Carlini": ("mnist", "robust", "carlini-mnist", 6, 0.3, 2.0),
-    "robust colour": ("cifar", "robust", "compact", 6, 8 / 255, 0.5),
+    "undefended": ("fashion", "plain", "compact", 2, 0.03, 0.5),
+    "KDA with its filter": ("fashion", "kda", "tiny", 3, 0.03, 0.5),
+    "robust compact": ("fashion", "robust", "compact", 4, 0.1, 1.0),
+    "robust Carlini": ("mnist", "robust", "carlini-mnist", 3, 0.3, 2.0),
+    "robust colour": ("cifar", "robust", "compact", 3, 8 / 255, 0.5),
 }
 TUNING = {
     "tuning: robust": ("fashion", "robust", "tiny", 2, 0.1, 1.0),
     "tuning: robust MNIST": ("mnist", "robust", "tiny", 3, 0.3, 2.0),
     "tuning: robust colour": ("cifar", "robust", "tiny", 2, 8 / 255, 0.5),
-    "tuning: KDA": ("mnist", "kda", "tiny", 1, 0.1, 1.0),
 }
 MODELS = REPORTED | TUNING
 
@@ -57,6 +56,7 @@ def measure(name, options):
     theirs = ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
     ours = torch.tensor(report.per_image.robust["white_box"]).bool()
     return {
+        "images": len(images),
         "clean": report.clean_accuracy,
         "keyfold": report.robust_accuracy["white_box"],
         "autoattack": float(theirs.float().mean()),
@@ -70,19 +70,31 @@ def measure(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--only", default="", help="a pattern that the names must hold")
     jobs.add_options(parser, "audit.jsonl")
     options = parser.parse_args()
     names = [f"{title}, {norm}" for title in (TUNING if options.tuning else REPORTED) for norm in ("Linf", "L2")]
     rows = jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options)
-    header = ["model", "clean", "keyfold", "AutoAttack", "only theirs", "only ours", "our s", "their s", "speed"]
+    header = [
+        "model",
+        "images",
+        "clean",
+        "keyfold",
+        "AutoAttack",
+        "only theirs",
+        "only ours",
+        "our s",
+        "their s",
+        "speed",
+    ]
     print_table(
         header,
         [
             [
                 row["name"],
+                row["images"],
                 *(f"{100 * row[figure]:.1f}" for figure in ("clean", "keyfold", "autoattack")),
                 row["missed"],
                 row["extra"],

@@ -16,6 +16,7 @@ MASKS = {
     "unmasked": lambda model: model,
     "input rounded to 8 bits": lambda model: lambda images: model((images * 255).round() / 255),
     "logits times 1,000": lambda model: lambda images: 1000 * model(images),
+    "rough gradients": lambda model: lambda images: model(images + 0.002 * (5000 * images).sin()),
     "noise of 0.02 added": lambda model: lambda images: model(images + 0.02 * torch.randn_like(images)),
 }
 NAMES = [*MASKS, "KDA without its key", "1000 images", "10000 images"]
@@ -24,8 +25,8 @@ NAMES = [*MASKS, "KDA without its key", "1000 images", "10000 images"]
 def measure(name, options):
     data, device = kf.load_data(options.fashion), options.device
     if name == "KDA without its key":
-        model = cached_model(data, "kda", device, threats="linf:0.1")
-        report = kf.audit(model, data, limit=options.images, attackers=["white_box", "transfer"])
+        model = cached_model(data, "kda", device, arch="tiny", threats="linf:0.1")
+        report = kf.audit(model, data, limit=options.images, attackers=["white_box", "without_key"])
         return {"clean": report.clean_accuracy} | report.robust_accuracy
     if name in MASKS:
         model = MASKS[name](cached_model(data, "plain", device, arch="tiny", epochs=2))
@@ -44,7 +45,7 @@ def measure(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--only", default="", help="a pattern that the names must hold")
     jobs.add_options(parser, "audit_checks.jsonl")
     options = parser.parse_args()

@@ -56,7 +56,7 @@ def test_train_then_audit(keyfold, data):
     report = json.loads(Path("audit/report.json").read_text())
     assert audited.status == 0 and report["threats"] == ["linf:8/255"] and report["images"] == 16
     assert f"{report['robust_accuracy']['white_box']:.1%}" in audited.out
-    assert not Path("audit/.checkpoints").exists() and Path("audit/report.html").stat().st_size > 5000
+    assert not Path("audit/.audits").exists() and Path("audit/report.html").stat().st_size > 5000
     secret = Path("model.key").read_text().split(":")[1]
     assert secret not in trained.out + trained.err + audited.out + audited.err
 
@@ -82,6 +82,20 @@ def test_fail_under_sets_the_status_and_still_writes_the_report(keyfold, bundle)
     assert keyfold("audit", bundle, "sample", *QUICK, "--threat", "linf:0", "--fail-under", 0.3).status == 0
     failed = keyfold("audit", bundle, "sample", *QUICK, "--out", "weak", "--fail-under", 0.7)
     assert failed.status == 1 and "white_box" in failed.err and Path("weak/report.json").exists()
+
+
+def test_fail_under_fails_an_attacker_that_did_not_run(keyfold, bundle, small_data):
+    np.savez("test.npz", x_test=small_data.test.images.numpy(), y_test=small_data.test.labels.numpy())
+    options = ("--threat", "linf:0", "--effort", "quick", "--limit", 12, "--fail-under", 0.1)
+    failed = keyfold("audit", bundle, "test.npz", "--attackers", "white_box,transfer", *options)
+    assert failed.status == 1 and "transfer did not run" in failed.err
+
+
+def test_an_audit_leaves_other_unfinished_work_alone(keyfold, bundle):
+    for name in ("training/.checkpoints/work", "audit/.audits/another"):
+        Path(name).mkdir(parents=True)
+        finished = keyfold("audit", bundle, "sample", *QUICK, "--out", Path(name).parts[0])
+        assert finished.status == (2 if "training" in name else 0) and Path(name).exists()
 
 
 def test_several_models_share_one_report(keyfold, bundle, trained):

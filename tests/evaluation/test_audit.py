@@ -64,6 +64,17 @@ def test_transfer_is_not_run_without_enough_training_data(trained, small_data):
         assert cause in report.not_run["transfer"] and report.cell("transfer") == "not run"
 
 
+def test_a_surrogate_that_does_not_know_the_task_gives_no_figure(trained, small_data):
+    untrained = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    report = kf.audit(trained("plain"), small_data, attackers=["transfer"], surrogates=untrained, **QUICK)
+    assert report.robust_accuracy["transfer"] is None and "best surrogate" in report.not_run["transfer"]
+
+
+def test_examples_made_on_a_keyed_surrogate_are_not_pictured(trained, small_data):
+    report = kf.audit(trained("plain"), small_data, attackers=["transfer"], surrogates=[trained("kda")], **QUICK)
+    assert report.robust_accuracy["transfer"] < report.clean_accuracy and report.pictures == []
+
+
 def test_a_guessable_seed_gives_the_transfer_attacker_the_weights(small_data, trained):
     model = kf.train(
         replace(small_data, train=small_data.train[:512]), "plain", arch="tiny", epochs=2, seed=0, device="cpu"
@@ -85,7 +96,7 @@ def test_a_control_is_the_same_recipe_without_a_key(trained, small_data):
 
 
 def test_a_foreign_model_gets_built_in_surrogates(trained, small_data):
-    data = replace(small_data, train=small_data.train[:32], val=small_data.val[:0])
+    data = replace(small_data, train=small_data.train[:256], val=small_data.val[:0])
     model = trained("plain")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kf.training.recipe, "_MOST_EPOCHS", 4)
@@ -95,7 +106,8 @@ def test_a_foreign_model_gets_built_in_surrogates(trained, small_data):
 
 def test_training_images_are_never_scored(trained, small_data):
     images, labels = (torch.cat(pair) for pair in zip(small_data.train[:30], small_data.test[:10], strict=True))
-    assert kf.audit(trained("plain"), (images, labels), **WHITE).images == 10
+    report = kf.audit(trained("plain"), (images, labels), **WHITE)
+    assert report.images == 10 and any(finding.text.startswith("30 of the images") for finding in report.findings)
     with pytest.raises(kf.KeyfoldError, match="trained on"):
         kf.audit(trained("plain"), small_data.train[:30], **WHITE)
 

@@ -9,7 +9,9 @@ from torch import nn
 import keyfold as kf
 from keyfold.core.victim import Response
 from keyfold.defence import Layout, Selection
+from keyfold.evaluation import auditor
 from keyfold.evaluation.tally import interval
+from keyfold.evaluation.white_box import WhiteBox
 
 WHITE = {"attackers": ["white_box"]}
 
@@ -96,6 +98,7 @@ MASKS = {
     "logits times 1,000": (lambda model: lambda x: 1000 * model(x), None),
     "saturated softmax": (lambda model: lambda x: (1000 * model(x)).softmax(1), "softmax"),
     "added noise": (lambda model: lambda x: model(x + 0.02 * torch.randn_like(x)), "randomised"),
+    "rough gradients": (lambda model: lambda x: model(x + 0.002 * (5000 * x).sin()), "rough_gradients"),
     "reversed gradients": (lambda model: lambda x: model(2 * x.detach() - x), "escalated"),
 }
 
@@ -114,6 +117,29 @@ def test_a_masked_model_audits_no_higher_than_the_unmasked(unmasked, name):
     assert honest.robust_accuracy["white_box"] < honest.clean_accuracy - 0.3
     assert report.robust_accuracy["white_box"] <= honest.robust_accuracy["white_box"] + 0.05
     assert finding is None or finding in kinds(report)
+
+
+def test_masking_in_one_shard_makes_the_others_escalate(monkeypatch):
+    monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 20)
+    network, images, labels, *_ = linear(2, count=40)
+    images[:20, 0, 0, 0] = 0.1
+    labels = network(images).argmax(1)
+
+    def partly_masked(x):
+        return network(torch.where(x[:, :1, :1, :1] < 0.2, x.detach(), x))
+
+    report = kf.audit(partly_masked, (images, labels), kf.Linf(0.02), effort="quick", **WHITE)
+    assert len({run.seed for run in report.attacks if run.settings.get("queries") == 500}) == 2
+
+
+def test_a_break_by_a_lesser_attacker_makes_the_audit_escalate(monkeypatch):
+    for check in ("_unbounded_fails", "_other_views_win", "_queries_win"):
+        monkeypatch.setattr(WhiteBox, check, lambda _: False)
+    network, images, labels, *_ = linear(2, count=40)
+    options = {"attackers": "white_box,transfer", "effort": "quick", "surrogates": network}
+    report = kf.audit(lambda x: network(2 * x.detach() - x), (images, labels), kf.Linf(0.02), **options)
+    assert "escalated" in kinds(report)
+    assert dict(report.accuracy_by_budget["linf:0.02"])[0.02] == pytest.approx(report.robust_accuracy["white_box"])
 
 
 def test_an_honest_model_raises_no_doubt_but_its_few_images(unmasked):

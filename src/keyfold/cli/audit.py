@@ -50,7 +50,8 @@ def audit(
     from keyfold.core.progress import show_progress
     from keyfold.evaluation import auditor
     from keyfold.evaluation.efforts import attackers_named, effort_named
-    from keyfold.evaluation.report import OURS, check_report_folder
+    from keyfold.evaluation.report import OURS, UNFINISHED, check_report_folder
+    from keyfold.models.identity import digest_of
     from keyfold.models.opening import open_model
     from keyfold.training.recipe import budgeted
     from keyfold.workers import cluster
@@ -70,7 +71,9 @@ def audit(
         loaded = load_for(opened, data, size=size, unlabelled=unlabelled)
         others = [open_model(spec, device=device).model for spec in surrogates or ()]
         with claim_folder(out, OURS):
-            (out / ".checkpoints").mkdir(mode=0o700, exist_ok=True)
+            (out / UNFINISHED).mkdir(mode=0o700, exist_ok=True)
+            # Each command has its own place, so that finishing one leaves an interrupted other as it is.
+            kept = out / UNFINISHED / digest_of(models, data, threat, settings, limit, seed)
             report = auditor.audit(
                 named,
                 loaded,
@@ -81,14 +84,14 @@ def audit(
                 unlabelled=unlabelled,
                 allow_chance=allow_chance,
                 seed=seed,
-                checkpoints=out / ".checkpoints",
+                checkpoints=kept,
                 **settings,
             )
             report.save(out)
-            discard(out / ".checkpoints")
+            discard(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
     show(report, out)
     if fail_under is not None:
-        _gate(report.everyone[: len(named)], fail_under)
+        _gate(report.everyone[: len(named)], fail_under, settings["attackers"] if attackers else ())
 
 
 def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelled: bool) -> Any:
@@ -134,9 +137,16 @@ def show(report: "Report", out: Path) -> None:
     console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
 
 
-def _gate(reports: list["Report"], least: float) -> None:
+def _gate(reports: list["Report"], least: float, named: tuple[str, ...]) -> None:
+    """Fail a low figure, and a missing one: an attacker that was `named`, or else both of the strongest."""
     for report in reports:
-        if report.lowest is None or report.lowest[1] < least:
-            found = f"{report.lowest[0]} accuracy is {report.lowest[1]:.1%}" if report.lowest else "no attacker ran"
-            print(f"keyfold: {report.model} fails: {found}, and --fail-under asks for {least:.1%}", file=sys.stderr)
-            raise Exit(1)
+        strongest = ("white_box", "without_key")
+        needed = named or (strongest if set(strongest) <= set(report.not_run) else ())
+        if missing := [attacker for attacker in needed if attacker in report.not_run]:
+            found = f"{' and '.join(missing)} did not run"
+        elif report.lowest and report.lowest[1] < least:
+            found = f"{report.lowest[0]} accuracy is {report.lowest[1]:.1%}"
+        else:
+            continue
+        print(f"keyfold: {report.model} fails: {found}, and --fail-under asks for {least:.1%}", file=sys.stderr)
+        raise Exit(1)

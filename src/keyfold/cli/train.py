@@ -1,5 +1,6 @@
 """`keyfold train`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -115,8 +116,6 @@ def train(
     if len(val := plan.data.val):
         right = model.predict(val.images).labels == val.labels
         print(f"Clean accuracy on {len(val):,} validation images: {float(right.float().mean()):.1%}")
-    print(
-        f"To learn how robust it is: keyfold audit {out} {data}"
-        + (f" --arch {arch}" if preprocessing or network is not arch else "")
-        + (f" --key {key}" if key else "")
-    )
+    again = {"--arch": network is not arch and arch, "--weights": weights, "--key": key}
+    words = [str(word) for option in again.items() if option[1] for word in option]
+    print(f"To learn how robust it is: {shlex.join(['keyfold', 'audit', str(out), data, *words])}")

@@ -18,7 +18,7 @@ class Spec(BaseModel):
         except ValidationError as error:
             raise SettingError(f"{type(self).__name__}: {explain(error)}") from None
 
-    def but(self, **changes: Any) -> Self:
+    def but(self, /, **changes: Any) -> Self:
         """Return a checked copy with some fields changed."""
         return type(self)(**(dict(self) | changes))
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ from keyfold.attacks.run import shard_size
 from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.errors import DataError, require
 from keyfold.core.files import PathLike
-from keyfold.core.oracle import Access
+from keyfold.core.images import to_float
+from keyfold.core.oracle import SAMPLE, Access
 from keyfold.core.progress import note, progress
-from keyfold.core.victim import Model
+from keyfold.core.victim import Model, as_victim
+from keyfold.data import Split
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
 from keyfold.evaluation.report import Report
 from keyfold.evaluation.shards import Brief, ShardResult, audit_shard
-from keyfold.evaluation.subject import Subject, meet
-from keyfold.evaluation.surrogates import Surrogates, lack_of_data, train_control, train_surrogates
+from keyfold.evaluation.subject import Subject, holds_key, meet
+from keyfold.evaluation.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
 from keyfold.evaluation.tally import tally
 from keyfold.models.identity import digest_of
 from keyfold.training import Classifier
@@ -27,6 +30,7 @@ from keyfold.training.recipe import Threats, budgeted
 from keyfold.workers import spread
 
 _LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
+_MASKED_SHARE = 0.02
 _ORDER = ("white_box", "transfer", "label_queries", "score_queries", "without_key")
 
 
@@ -38,7 +42,7 @@ def audit(
     attackers: str | Sequence[str] | None = None,
     effort: str = "standard",
     limit: int | None = None,
-    surrogates: Sequence[Model] = (),
+    surrogates: Model | Sequence[Model] = (),
     control: bool = False,
     unlabelled: bool = False,
     allow_chance: bool = False,
@@ -64,6 +68,8 @@ def audit(
     """
     models = dict(model) if isinstance(model, Mapping) else {_name_of(model): model}
     require(models, "at least one model is needed")
+    require(isinstance(seed, int) and 0 <= seed < 2**63, f"the seed must be a whole number from 0 to 2^63, not {seed}")
+    given = Surrogates(tuple(surrogates) if isinstance(surrogates, Sequence) else (surrogates,))
     wanted, level = attackers_named(attackers), effort_named(effort)
     if threat is None:
         own = [one for each in models.values() if isinstance(each, Classifier) for one in each.recipe.threats]
@@ -85,21 +91,18 @@ def audit(
     reports = []
     for name, each in models.items():
         started, subject = time.perf_counter(), subjects[name]
-        not_run = _not_run(each, subject, wanted, given_surrogates=bool(surrogates))
+        made, lack = None, None if given.alike else lack_of_data(each, subject.data)
+        if "transfer" in wanted and not lack:
+            made = given if given.alike else train_surrogates(each, subject.data, threats, level, subject.device)
+            lack = lack_of_skill(each, made, subject.data)
+        not_run = _not_run(subject, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
         copyable = isinstance(each, Classifier) and each.seeded and not subject.keyed
         running += ["white_box"] if copyable and "transfer" in running else []
         running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
-        made = None
-        if "transfer" in running:
-            made = (
-                Surrogates(tuple(surrogates))
-                if surrogates
-                else train_surrogates(each, subject.data, threats, level, subject.device)
-            )
         layout = each.layout if isinstance(each, Classifier) else None
         order = tuple(attacker for attacker in _ORDER if attacker in running)
-        brief = Brief(each, threats, order, level, seed, subject.device, made, layout, subject.keyed)
+        brief = Brief(each, threats, order, level, seed, subject.device, made, layout, _unpictured(subject, given))
         shards = _run_shards(name, brief, subject, checkpoints)
         report = tally(name, brief, subject, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
         report.seconds = round(time.perf_counter() - started, 2)
@@ -112,11 +115,18 @@ def _name_of(model: Model) -> str:
     return model.recipe.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
 
 
-def _not_run(model: Model, subject: Subject, wanted: Sequence[str], *, given_surrogates: bool) -> dict[str, str]:
+def _unpictured(subject: Subject, given: Surrogates) -> tuple[str, ...]:
+    """Return the attackers whose examples would show something of a user's key."""
+    sample = to_float(subject.data.test.images[:SAMPLE].to(subject.device))
+    borrowed = any(holds_key(as_victim(surrogate, sample)) for surrogate in given)
+    return ("white_box",) * subject.keyed + ("transfer", "without_key") * borrowed
+
+
+def _not_run(subject: Subject, wanted: Sequence[str], no_transfer: str | None) -> dict[str, str]:
     """Return the wanted figures that cannot be measured, each with the reason."""
     reasons = {
         "white_box": "the model gives no gradients" if subject.access < Access.GRADIENTS else None,
-        "transfer": None if given_surrogates else lack_of_data(model, subject.data),
+        "transfer": no_transfer,
         "score_queries": None if subject.shows_scores else "the model shows no scores",
     }
     not_run = {attacker: reason for attacker in wanted if (reason := reasons.get(attacker))}
@@ -130,15 +140,25 @@ def _not_run(model: Model, subject: Subject, wanted: Sequence[str], *, given_sur
 def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | None) -> list[ShardResult]:
     test = subject.data.test
     size = min(_LARGEST_SHARD.get(brief.device.type, 500), shard_size(test.images, brief.device))
-    kept = _checkpoints(brief, subject, folder)
+    shards = {first: test[first : first + size] for first in range(0, len(test), size)}
+    results = _run_missing(name, brief, shards, _checkpoints(brief, subject, folder))
+    # Masking is the model's, so where it has cost one shard much, those that saw no sign of it must escalate too.
+    if any(result.doubts.get("escalated", 0) > _MASKED_SHARE * len(result.right) for result in results.values()):
+        brief = replace(brief, masked=True)
+        calm = {first: shards[first] for first, result in results.items() if "escalated" not in result.doubts}
+        results |= _run_missing(name, brief, calm, _checkpoints(brief, subject, folder)) if calm else {}
+    return [results[first] for first in shards]
+
+
+def _run_missing(name: str, brief: Brief, shards: dict[int, Split], kept: Checkpoints) -> dict[int, ShardResult]:
     results: dict[int, ShardResult] = {}
-    for first in range(0, len(test), size):
+    for first in shards:
         if saved := kept.read(f"shard {first}"):
             results[first] = ShardResult.model_validate_json(saved["json"].numpy().tobytes())
     if results:
         note(f"Going on with the audit of {name}: {len(results)} shards are done already.")
-    jobs = [(first, test[first : first + size]) for first in range(0, len(test), size) if first not in results]
-    with progress(f"Auditing {name}", len(test)) as advance:
+    jobs = [shard for shard in shards.items() if shard[0] not in results]
+    with progress(f"Auditing {name}", sum(map(len, shards.values()))) as advance:
         advance(sum(len(result.right) for result in results.values()))
         for number, result in spread(audit_shard, brief, jobs, brief.device):
             first = jobs[number][0]
@@ -146,7 +166,7 @@ def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | No
             kept.write(f"shard {first}", {"json": torch.frombuffer(content, dtype=torch.uint8)})
             results[first] = result
             advance(len(result.right))
-    return [results[first] for first in sorted(results)]
+    return results
 
 
 def _checkpoints(brief: Brief, subject: Subject, folder: PathLike | None) -> Checkpoints:
@@ -154,6 +174,6 @@ def _checkpoints(brief: Brief, subject: Subject, folder: PathLike | None) -> Che
     others = tuple(brief.surrogates or ())
     if folder is None or subject.identity is None or not all(isinstance(other, nn.Module) for other in others):
         return Checkpoints()
-    settings = (brief.threats, brief.attackers, brief.effort, brief.seed, brief.device.type)
+    settings = (brief.threats, brief.attackers, brief.effort, brief.seed, brief.device.type, brief.masked)
     place = Path(folder) / digest_of(subject.identity, subject.data.test.fingerprint, settings, *others)
     return Checkpoints(place)

@@ -12,8 +12,10 @@ _DOUBTS = {
     "dead_gradients": "Gradients were zero or NaN on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
+    "rough_gradients": "Smoothed gradients did clearly better than the model's own on {count} of the images tried, "
+    "so its own point astray.",
     "queries_win": "Query attacks broke {count} of the images that had resisted gradient attacks, "
-    "so gradients alone would overrate this model. Every image that was left got the query attack.",
+    "so gradients alone would overrate this model.",
     "transfer_wins": "Transferred examples broke {count} of the images that had resisted the white-box attacks. "
     "They count in the white-box figure, which may still be too high: try the thorough effort.",
 }
@@ -40,6 +42,11 @@ def findings(subject: Subject, doubts: Mapping[str, int], *, copyable: bool, unl
         found["few_images"] = (
             f"With only {count} images, a figure can be off by {min(100, 98 / count**0.5):.0f} points. "
             f"Audit {ENOUGH_IMAGES} or more before you rely on it."
+        )
+    if subject.left_out:
+        found["left_out"] = (
+            f"{subject.left_out} of the images are left out, since the model was trained or validated on them. "
+            "The per-image outcomes skip them."
         )
     if copyable:
         found["seeded"] = (

@@ -68,9 +68,10 @@ def unmasking_routes(oracle: Oracle, images: Tensor, labels: Tensor, spread: flo
         "smoothed": View(smoothed, faithful=False),
     }
     routes = _working(oracle, views, images, labels, reduce=False)
-    # A view whose gradient is the plain one's would only repeat the work.
+    # A view whose gradient points where the plain one's does would only repeat the work.
     usual = _gradient(plain.logits, images[:_PROBES], labels[:_PROBES])
-    same = _gradient(unrounded, images[:_PROBES], labels[:_PROBES])
-    if usual is not None and same is not None and usual.any() and torch.allclose(usual, same):
-        routes.pop("through rounding", None)
+    for name in ("through rounding", "past preprocessing"):
+        other = _gradient(views[name].logits, images[:_PROBES], labels[:_PROBES]) if name in routes else None
+        if usual is not None and other is not None and torch.equal(usual.sign(), other.sign()):
+            del routes[name]
     return routes

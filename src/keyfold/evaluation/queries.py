@@ -36,7 +36,8 @@ def query(trial: Trial, attacker: str) -> None:
     def strike(marks: Tensor) -> int:
         return trial.strike(attacker, method, marks, oracle, via, start=start)
 
-    standing = trial.standing(*CARRIED[attacker])
+    # What label queries broke counts for score queries too, but is tried again to learn at what cost.
+    standing = trial.standing(attacker) if scores else trial.standing(*CARRIED[attacker])
     if "white_box" not in trial.ledgers:
         strike(standing)
         return

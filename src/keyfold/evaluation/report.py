@@ -13,7 +13,8 @@ from keyfold.evaluation.efforts import CARRIED, FIGURES
 from keyfold.evaluation.shards import Picture
 from keyfold.evaluation.trial import Run
 
-OURS = ("report.json", "report.html", ".checkpoints")
+UNFINISHED = ".audits"
+OURS = ("report.json", "report.html", UNFINISHED)
 """What an audit's folder may hold."""
 
 

@@ -43,7 +43,10 @@ class Brief:
     device: torch.device
     surrogates: Surrogates | None
     layout: Layout | None
-    keyed: bool
+    unpictured: tuple[str, ...]
+    """The attackers whose examples are shaped by a key."""
+    masked: bool = False
+    """Whether another shard has shown that the model masks its gradients."""
 
 
 class Outcome(BaseModel):
@@ -96,23 +99,30 @@ def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) ->
         right = rightly_classified(oracle, images, labels)
         for threat in brief.threats:
             trial = Trial(oracle, images, labels, right, threat, brief.effort, derive_seed(seed, str(threat)))
-            for attacker in brief.attackers:
-                if attacker == "white_box":
-                    white_box = WhiteBox(trial)
-                    white_box.run()
-                    if first == 0:
-                        result.curves[str(threat)] = white_box.curve()
-                elif attacker == "transfer":
-                    assert brief.surrogates is not None
-                    transfer(trial, brief.surrogates, brief.layout)
-                else:
-                    query(trial, attacker)
+            white_box = _attack(brief, trial)
+            if white_box and first == 0:
+                result.curves[str(threat)] = white_box.curve()
             result.outcomes[str(threat)] = {attacker: _outcome(trial, attacker) for attacker in brief.attackers}
-            result.pictures += _pictures(trial, first, keyed=brief.keyed)
+            result.pictures += _pictures(trial, first, brief.unpictured)
             result.runs += trial.runs
             doubts.update(trial.doubts)
     result.right, result.doubts = right.tolist(), dict(doubts)
     return result
+
+
+def _attack(brief: Brief, trial: Trial) -> WhiteBox | None:
+    white_box = WhiteBox(trial) if "white_box" in brief.attackers else None
+    if white_box:
+        white_box.run()
+    for attacker in brief.attackers:
+        if attacker == "transfer":
+            assert brief.surrogates is not None
+            transfer(trial, brief.surrogates, brief.layout)
+        elif attacker != "white_box":
+            query(trial, attacker)
+    if white_box and (brief.masked or white_box.overtaken()):
+        white_box.escalate()
+    return white_box
 
 
 def _bring_copies(brief: Brief, device: torch.device) -> None:
@@ -135,12 +145,12 @@ def _outcome(trial: Trial, attacker: str) -> Outcome:
     return Outcome(fooled=fooled.tolist(), method=ledger.method, passes=ledger.passes.tolist())
 
 
-def _pictures(trial: Trial, first: int, *, keyed: bool) -> list[Picture]:
-    """Picture the first breaks. A white-box example of a keyed model is shaped by the key, so it is never shown."""
+def _pictures(trial: Trial, first: int, unpictured: tuple[str, ...]) -> list[Picture]:
+    """Picture the first breaks."""
     pictures: dict[int, Picture] = {}
     for attacker, ledger in reversed(trial.ledgers.items()):
         rows = ((ledger.fooled > 0.5) & (trial.right > 0.5)).nonzero()[:PICTURES, 0]
-        if (keyed and attacker == "white_box") or not len(rows):
+        if attacker in unpictured or not len(rows):
             continue
         decisions = trial.oracle.respond(ledger.examples[rows], plain=True).labels
         for row, decision in zip(rows.tolist(), decisions.tolist(), strict=True):

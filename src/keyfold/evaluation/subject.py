@@ -11,7 +11,7 @@ from keyfold.core.errors import DataError, require
 from keyfold.core.images import REJECTED, check_images, check_labels, to_float
 from keyfold.core.oracle import Access, consult
 from keyfold.core.seeds import generator_for
-from keyfold.core.victim import Model
+from keyfold.core.victim import Model, Victim
 from keyfold.data import Data, Split, load_data, load_test, read_images
 from keyfold.data.decoding import shape_of
 from keyfold.defence import Ensemble
@@ -36,6 +36,8 @@ class Subject:
     probabilities: bool
     keyed: bool
     identity: str | None
+    left_out: int
+    """How many of the test images that were passed in the model was trained on."""
 
 
 def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
@@ -59,6 +61,8 @@ def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allo
     """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
     require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
     data = _test_data(model, source, unlabelled=unlabelled)
+    given = source.test if isinstance(source, Data) else source
+    left_out = len(next(iter(given))) - len(data.test) if isinstance(given, tuple | Split) else 0
     images, labels = data.test[:limit]
     if not len(images):
         raise DataError("there are no test images: the data has none that the model was not trained on")
@@ -72,7 +76,6 @@ def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allo
         scores = None if isinstance(declared, str) else oracle.respond(torch.cat([probes, noise])).scores
         known = declared if isinstance(declared, str) else scores
         identity = None if known is None else digest_of(known, oracle.victim, getattr(model, "key_check", None))
-        keyed = any(isinstance(part, Ensemble) and part.layout.keyed for part in oracle.victim.modules())
     decisions = decisions.to(labels.device)
     count = oracle.classes or max(len(data.classes), int(decisions.max()) + 1, 2)
     if unlabelled:
@@ -86,9 +89,13 @@ def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allo
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=Split(images, labels), classes=names)
     shows_scores = oracle.classes is not None
-    return Subject(
-        data, oracle.device, oracle.access, shows_scores, oracle.randomised, oracle.probabilities, keyed, identity
-    )
+    traits = shows_scores, oracle.randomised, oracle.probabilities, holds_key(oracle.victim)
+    return Subject(data, oracle.device, oracle.access, *traits, identity, left_out)
+
+
+def holds_key(victim: Victim) -> bool:
+    """Tell whether any part of `victim` is a keyed model."""
+    return any(isinstance(part, Ensemble) and part.layout.keyed for part in victim.modules())
 
 
 def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from keyfold.core.files import cache_folder
+from keyfold.core.images import to_float
+from keyfold.core.oracle import consult
 from keyfold.core.progress import note
 from keyfold.core.seeds import derive_seed
 from keyfold.core.threats import Threat
@@ -20,6 +22,8 @@ from keyfold.training import Classifier, Clean
 from keyfold.training.trainer import Plan, plan_training
 
 _STAND_IN_PASSES = 4
+_SKILL_IMAGES = 256
+_LEAST_SKILL = 0.7
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,25 @@ def lack_of_data(model: Model, data: Data) -> str | None:
     if isinstance(model, Classifier) and 2 * count < len(model.trained_on):
         return f"the model was trained on {len(model.trained_on):,} images, and surrogates would have only {count:,}"
     return None
+
+
+def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | None:
+    """Say so if even the best surrogate knows the task far worse than the model, which would flatter it as well."""
+    images, labels = data.test[:_SKILL_IMAGES]
+
+    def accuracy(one: Model) -> float:
+        with consult(one, images, tune=False) as oracle:
+            return float(
+                (oracle.respond(to_float(images.to(oracle.device))).labels.cpu() == labels.cpu()).float().mean()
+            )
+
+    own, best, chance = accuracy(model), max(map(accuracy, surrogates)), 1 / len(data.classes)
+    if best - chance >= _LEAST_SKILL * (own - chance):
+        return None
+    return (
+        f"the best surrogate gets only {best:.0%} of the images right, against the model's {own:.0%}: give more "
+        "training images, the --weights that training started from, or a better --surrogate"
+    )
 
 
 def _public(plan: Plan, role: str, number: int, device: torch.device) -> Classifier:

@@ -26,6 +26,7 @@ class _Committee(Victim):
     def __init__(self, models: Sequence[Model], sample: Tensor, front: nn.Module | None = None) -> None:
         super().__init__()
         self.victims, self.front = nn.ModuleList(), front or nn.Identity()
+        self.place = sample.device
         self.views_of: list[tuple[Callable[[Tensor], Tensor], torch.device]] = []
         for model in models:
             victim = as_victim(model, sample)
@@ -36,6 +37,11 @@ class _Committee(Victim):
                 softened = are_probabilities(logits(sample.to(device)))
             self.victims.append(victim)
             self.views_of.append((before_softmax(logits) if softened else logits, device))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the images are. Each model stays on its own device."""
+        return self.place
 
     def forward(self, images: Tensor) -> Tensor:
         seen = self.front(images)

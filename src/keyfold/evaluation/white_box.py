@@ -20,6 +20,7 @@ CURVE_IMAGES = 100
 _NAME = "white_box"
 _LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
 _LATE_SHARE = 0.02
+_CLEARLY_MORE = 1.25
 
 
 class WhiteBox:
@@ -45,8 +46,8 @@ class WhiteBox:
             return
         dead = int(dead_gradients(trial.oracle, trial.images[standing], trial.labels[standing]).sum())
         trial.doubts.update(dead_gradients=dead)
-        if dead or self._unbounded_fails() or self._queries_win():
-            self._escalate()
+        if dead or self._unbounded_fails() or self._other_views_win() or self._queries_win():
+            self.escalate()
         elif self.sparse:
             # Gradients say little about which pixels to move, so in L0 random search is no mere check.
             self._query(self.standing, self.effort.queries)
@@ -68,8 +69,16 @@ class WhiteBox:
             self._strike(self._opening(), everyone, via, routes)
         for via in routes:
             self._strike(self._aimed(effort.short, effort.rivals), everyone, via, routes)
+        # Models that were trained in L∞ are full of plateaus in L2, so there it is more than a last check.
+        if self.trial.threat.norm == "l2":
+            self._come_from_outside(routes, everyone)
         self._force_decisions(routes)
-        close = effort.close
+        self._press_close_calls(routes)
+        if self.trial.threat.norm == "linf":
+            self._come_from_outside(routes, self._checked())
+
+    def _press_close_calls(self, routes: Routes) -> None:
+        effort, close = self.effort, self.effort.close
         for _ in range(effort.rounds):
             before = int(self.standing.sum())
             for via in routes:
@@ -89,6 +98,18 @@ class WhiteBox:
     def _close_calls(self, close: float) -> Tensor:
         return self._gap() < close
 
+    def _come_from_outside(self, routes: Routes, marks: Tensor) -> None:
+        """Cross the boundary anywhere, then walk back into the budget. This passes plateaus on which PGD stays put."""
+        effort, tried = self.effort, int((marks & self.standing).sum())
+        broken = sum(self._strike(FMN(2 * effort.short), marks, via, routes) for via in routes)
+        if not broken:
+            return
+        many = broken > _LATE_SHARE * tried
+        marks = self.standing if many else self._close_calls(2 * effort.close)
+        for targets in (None, *Goal(self.trial.labels).rivals(self.logits, effort.rivals * (3 if many else 1)).T):
+            for via in routes:
+                self._strike(FMN(effort.long), marks, via, routes, targets=targets)
+
     def _force_decisions(self, routes: Routes) -> None:
         """Where the logits are fooled but a vote or a rejection still holds, drive every network to one wrong class."""
         for targets in Goal(self.trial.labels).rivals(self.logits, self.effort.rivals).T:
@@ -107,6 +128,31 @@ class WhiteBox:
         trial.doubts.update(unbounded=failed)
         return failed > 0
 
+    def _checked(self) -> Tensor:
+        """Mark the closest calls and a sample of the rest."""
+        standing, count = self.standing, check_size(self.trial)
+        closest = self._gap().masked_fill(~standing, math.inf).argsort()[:count]
+        return self.trial.sample(standing, count).index_fill(0, closest, True) & standing
+
+    def _unmasked(self) -> Routes:
+        trial, standing = self.trial, self.standing
+        # Half of what a perturbation at the budget moves one value by.
+        spread = {"linf": trial.threat.radius, "l2": trial.threat.radius / trial.images[0].numel() ** 0.5, "l0": 0.1}
+        return unmasking_routes(
+            trial.oracle, trial.images[standing], trial.labels[standing], spread[trial.threat.norm] / 2
+        )
+
+    def _other_views_win(self) -> bool:
+        """On a rough loss the gradient is alive but points astray, and a smoothed one takes more of the margin."""
+        marks = self.trial.sample(self.standing, check_size(self.trial))
+        routes, taken = self._unmasked(), self.first_margin - self.ledger.margin
+        for via in routes:
+            self._strike(self._opening(), marks, via, routes, stop_early=False)
+        better = int((marks & (self.first_margin - self.ledger.margin > _CLEARLY_MORE * taken)).sum())
+        if rough := 3 * better > int(marks.sum()):
+            self.trial.doubts.update(rough_gradients=better)
+        return rough
+
     def _query(self, marks: Tensor, queries: int, *, warm: bool = False) -> int:
         if self.trial.oracle.access < Access.SCORES or self.trial.oracle.classes is None:
             return 0
@@ -114,24 +160,26 @@ class WhiteBox:
         return self.trial.strike(_NAME, method, marks, self.trial.oracle, start=start)
 
     def _queries_win(self) -> bool:
-        """Try random search, which no masking deceives, on the closest calls and on a sample of the rest."""
+        """Try random search, which no masking deceives, on some of the images that are left."""
         if self.sparse:
             return False
-        standing, count = self.standing, check_size(self.trial)
-        closest = self._gap().masked_fill(~standing, math.inf).argsort()[:count]
-        marks = self.trial.sample(standing, count).index_fill(0, closest, True) & standing
-        broken = self._query(marks, self.effort.queries // 8 + 75)
+        # A model with several views has jumps, such as a filter's, that no gradient shows and a long search finds.
+        queries = self.effort.queries if len(self.routes) > 1 else self.effort.queries // 8 + 75
+        broken = self._query(self._checked(), queries)
         self.trial.doubts.update(queries_win=broken)
         return broken > 0
 
-    def _escalate(self) -> None:
-        trial, standing = self.trial, self.standing
-        before = int(standing.sum())
-        # Half of what a perturbation at the budget moves one value by.
-        spread = {"linf": trial.threat.radius, "l2": trial.threat.radius / trial.images[0].numel() ** 0.5, "l0": 0.1}
-        routes = unmasking_routes(
-            trial.oracle, trial.images[standing], trial.labels[standing], spread[trial.threat.norm] / 2
-        )
+    def overtaken(self) -> bool:
+        """Tell whether an attacker who knows less has broken an image that this one could not."""
+        resisted = (self.trial.right > 0.5) & (self.ledger.fooled <= 0.5)
+        return any((resisted & (ledger.fooled > 0.5)).any() for ledger in self.trial.ledgers.values())
+
+    def escalate(self) -> None:
+        """Attack all that is left through views that undo masking, then by random search. It runs at most once."""
+        trial, before = self.trial, int(self.standing.sum())
+        if "escalated" in trial.doubts or not before:
+            return
+        routes = self._unmasked()
         self._cascade(routes)
         if before - int(self.standing.sum()) > _LATE_SHARE * before or not self.routes:
             self.routes = routes | self.routes
@@ -144,7 +192,7 @@ class WhiteBox:
         trial = self.trial
         first = torch.arange(len(trial.images), device=trial.images.device) < CURVE_IMAGES
         count, right = int(first.sum()), first & (trial.right > 0.5)
-        held = right & (self.ledger.fooled <= 0.5)
+        held = right & torch.stack([ledger.fooled <= 0.5 for ledger in trial.ledgers.values()]).all(0)
         points = {0.0: int(right.sum()), trial.threat.radius: int(held.sum())}
         for shares, marks, lower in ((_LOWER, right & ~held, True), (_HIGHER, held, False)):
             for threat in (scaled(trial.threat, share) for share in shares if self.routes):

@@ -44,7 +44,9 @@ def check_vacant(folder: Path, *, overwrite: bool) -> None:
     check_folder(folder, OURS)
     if (folder / MANIFEST).exists():
         if not overwrite:
-            raise OutputError(f"{folder} holds a trained model already: choose another folder, or ask to overwrite it")
+            raise OutputError(
+                f"{folder} holds a trained model already: choose another, or pass --overwrite (overwrite=True)"
+            )
         try:
             read_manifest(folder)
         except BundleError:
@@ -85,6 +87,11 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
         check_vacant(folder, overwrite=overwrite)
         beside = key_path(folder)
         if model.generated_key and not (beside.exists() and Key.load(beside) == model.generated_key):
+            if beside.exists():
+                raise OutputError(
+                    f"{beside} holds another key, and a key is never overwritten: save to another folder, move that "
+                    "file away, or train with it as the key"
+                )
             model.generated_key.save(beside)
         # The manifest goes last and names its own weights, so a kill at any moment leaves the old model or the new.
         write_atomic(folder / manifest.weights, content, private=True)
