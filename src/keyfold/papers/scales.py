@@ -139,7 +139,7 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
         Family(networks=(VGG,), vanilla=vgg, channel=vgg, aggregation="probabilities"),
         Family(networks=(RESNET,), vanilla=resnet, channel=resnet),
     )
-    brief = _brief(arch, 3) if grey else _brief("tiny", 5, 256)
+    brief = _brief("tiny", 5, 256)
     small = carlini.but(vanilla=brief, channel=brief)
     return {
         "laptop": KdaScale(
@@ -174,7 +174,12 @@ def dat_scales(shape: Shape) -> dict[str, DatScale]:
         cw_searches=5,
         tuning_images=1000,
     )
-    laptop = paper.but(target=_brief(target.arch, 4), further_epochs=2, cw_steps=25, cw_searches=4, tuning_images=200)
-    if not grey:
-        laptop = laptop.but(target=_brief("compact", 6), local="tiny", holdout="wide")
+    laptop = paper.but(
+        target=_brief("compact", 4 if grey else 6),
+        holdout="tiny",
+        further_epochs=2,
+        cw_steps=25,
+        cw_searches=4,
+        tuning_images=200,
+    )
     return {"laptop": laptop, "paper": paper}

@@ -12,7 +12,7 @@ from keyfold.core.checkpoints import Checkpoints, Tensors, nested, section
 from keyfold.core.errors import ModelError, require
 from keyfold.core.progress import note, progress
 from keyfold.core.seeds import derive_seed, fenced_globals, generator_for, seed_globals
-from keyfold.core.tuning import has_fast_bfloat16
+from keyfold.core.tuning import has_fast_bfloat16, keep_freed_memory
 from keyfold.core.victim import Victim
 from keyfold.data import Split
 from keyfold.training.batches import Feeder
@@ -40,6 +40,7 @@ def fit(name: str, part: nn.Module, objective: Objective, course: Course, seed: 
 
     Every epoch has its own seed, so a resumed run repeats an unbroken one.
     """
+    keep_freed_memory()
     with torch.inference_mode(False), fenced_globals(seed, device), _only(part, objective.model):
         _Loop(name, part, objective, course, device).run(seed)
     objective.model.eval()
