@@ -135,8 +135,9 @@ class Recipe(Spec):
         """Return the recipe with every `None` filled in, for `count` training images of C×H×W."""
         batch = min(count, self.batch_size or min(128, max(16, count // 256 * 16)))
         enough = min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
-        # A user's network is often pretrained, and the full rate would wipe out what it knows.
-        rate = _RATES[self.optimiser] * (1 if built_in else _OWN_NETWORK_RATE)
+        # A user's network is often pretrained. A low rate keeps what it knows, but cannot make it robust.
+        gentle = not built_in and not isinstance(self.examples, Adversarial)
+        rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
         return self.but(
             batch_size=batch,
             epochs=self.epochs or max(self.passes, enough),
