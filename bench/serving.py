@@ -1,27 +1,39 @@
-"""The server's throughput against a plain handler (needs wrk), and its soak under mixed requests.
+"""The server's throughput against a plain handler (needs wrk), its soak under mixed requests, and its audit.
 
 python -m bench.serving throughput
 python -m bench.serving soak
+python -m bench.serving audit
 """
 
+import gc
 import re
 import subprocess
 import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 import torch
 import typer
 from fastapi import FastAPI, UploadFile
 
 import keyfold as kf
+from bench.common import print_table
 from keyfold.models.protocol import METADATA, PREDICT
 from keyfold.serving.server import listen, server_for, url_of
-from tests.rigs.faults import Child, answering, serve
+from tests.rigs.faults import Child, answering, figures, serve, succeed
 from tests.rigs.traffic import FORM, Mix, client_for, encoded, form, metric
 
 CLIENTS = 32
+WRK_SCRIPT = f"""
+wrk.method = "POST"
+wrk.body = io.open("body", "rb"):read("*a")
+wrk.headers["Content-Type"] = "{FORM["Content-Type"]}"
+function done(_, latency) print(latency:percentile(50), latency:percentile(99)) end
+"""
 
 app = typer.Typer(add_completion=False)
 
@@ -49,43 +61,47 @@ def serve_plainly(on_the_loop, threads):
 
     plain.post(PREDICT)(predict_on_the_loop if on_the_loop else predict)
     listener = listen("127.0.0.1", 0, has_token=False)
+    gc.freeze()  # As `keyfold serve` does, so that only the handlers differ.
     print(url_of(listener), flush=True)
     server_for(plain).run([listener])
 
 
 def load(folder, url, clients, seconds):
-    """Return the requests a second that wrk gets, and their median and 99th percentile latencies."""
-    for duration in (1, seconds):  # The first run warms the server up.
-        command = ["wrk", "-t1", f"-c{clients}", f"-d{duration}s", "--latency", "-s", "post.lua", url + PREDICT]
-        text = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    """Return the requests a second that wrk gets, and their median and 99th percentile latencies in milliseconds."""
+    command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout", "10s", "-s", "post.lua", url + PREDICT]
+    text = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
     assert "Non-2xx" not in text and "Socket errors" not in text, text
-    rate, median, tail = (re.search(rf"{name}\s+(\S+)\n", text)[1] for name in ("Requests/sec:", " 50%", " 99%"))
-    return float(rate), median, tail
+    with client_for(url) as client:  # What wrk left in the queue must not run into the next server's turn.
+        client.post(PREDICT, content=(folder / "body").read_bytes(), headers=FORM).raise_for_status()
+    return float(re.search(r"Requests/sec:\s+(\S+)", text)[1]), *(int(us) / 1000 for us in text.split()[-2:])
 
 
 @app.command()
-def throughput(seconds: int = 5):
-    """One 28×28 PNG a request, to `keyfold serve` and to four kinds of plain handler."""
-    with tempfile.TemporaryDirectory() as name:
-        folder, rows = Path(name), {}
+def throughput(seconds: int = 3, rounds: int = 3):
+    """One 28×28 PNG a request, to `keyfold serve` and to four kinds of plain handler in turn. Medians of the rounds."""
+    with tempfile.TemporaryDirectory() as name, ExitStack() as servers:
+        folder, cases = Path(name), {}
         (folder / "body").write_bytes(form(encoded(saved_model(folder)[1][0])))
-        (folder / "post.lua").write_text(
-            'wrk.method = "POST"\nwrk.body = io.open("body", "rb"):read("*a")\n'
-            f'wrk.headers["Content-Type"] = "{FORM["Content-Type"]}"\n'
-        )
-        for on_the_loop in (False, True):
-            for threads in (1, 2):
-                with answering(Child(folder, serve_plainly, on_the_loop, threads)) as (_, url):
-                    kind = "async def" if on_the_loop else "def"
-                    rows[f"plain {kind}, {threads} threads"] = load(folder, url, CLIENTS, seconds)
-        best = max(rate for rate, *_ in rows.values())
+        (folder / "post.lua").write_text(WRK_SCRIPT)
+        for kind, threads in product(("def", "async def"), (1, 2)):
+            _, url = servers.enter_context(answering(Child(folder, serve_plainly, kind == "async def", threads)))
+            cases[f"plain `{kind}`, threads: {threads}", CLIENTS] = url
         # The limiter runs, with a rate that is never reached.
-        with serve(folder, "model --device cpu --rate-limit 1000000") as (_, url):
-            rows["keyfold serve"] = load(folder, url, CLIENTS, seconds)
-            rows["keyfold serve, one client"] = load(folder, url, 1, seconds)
-    for name, (rate, median, tail) in rows.items():
-        print(f"{name:28} {rate:6.0f} requests/s  median {median:>8}  99% {tail:>8}")
-    print(f"{rows['keyfold serve'][0] / best:.2f} times the best plain handler, at {CLIENTS} clients")
+        _, url = servers.enter_context(serve(folder, "model --device cpu --rate-limit 1000000"))
+        cases |= {("`keyfold serve`", clients): url for clients in (CLIENTS, 1)}
+        runs = [
+            {case: load(folder, url, case[1], duration) for case, url in cases.items()}
+            for duration in (1, *[seconds] * rounds)
+        ][1:]  # The first round warms the servers up.
+    print_table(
+        ["server", "clients", "requests a second", "median ms", "99th percentile ms"],
+        [[*case, *(f"{median(run[case][part] for run in runs):,.0f}" for part in range(3))] for case in cases],
+    )
+    gains = [
+        run["`keyfold serve`", CLIENTS][0] / max(rate for (kind, _), (rate, *_) in run.items() if "plain" in kind)
+        for run in runs
+    ]
+    print(f"{median(gains):.2f} times the best plain handler ({min(gains):.2f} to {max(gains):.2f} by round)")
 
 
 @app.command()
@@ -102,6 +118,29 @@ def soak(requests: int = 20_000, rounds: int = 10):
                 print(f"{outcomes.total():7,} requests  {resident:6.1f} MiB resident", flush=True)
     print(dict(sorted(outcomes.items())), f"and {len(server.output.splitlines())} lines of log")
     raise typer.Exit(set(outcomes) != {"200", "400", "413"} or server.status != 0)
+
+
+@app.command()
+def audit(limit: int = 20, rate_limit: int = 40):
+    """Run the label-only attacker on a bundle, and on its server with and without a rate limit."""
+    command = f"sample --threat linf:0.1 --attackers label_queries --effort quick --limit {limit} --device cpu"
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), []
+
+        def audited(model, out):
+            succeed(folder, f"audit {model} {command} --out {out}")
+            report = figures(folder / out / "report.json")
+            return f"{report['clean_accuracy']:.0%}", f"{report['robust_accuracy']['label_queries']:.0%}"
+
+        succeed(folder, "train sample --recipe kda --channels 1 --epochs 1 --seed 1 --device cpu")
+        rows.append(["the bundle", *audited("model", "bundle"), "", ""])
+        for rate in (0, rate_limit):
+            with serve(folder, f"model --device cpu --rate-limit {rate}") as (_, url), client_for(url) as client:
+                accuracies = audited(url, f"rate-{rate}")
+                counts = metric(client, "keyfold_images_total"), metric(client, "keyfold_requests_total", status="429")
+            rows.append([f"its server, `--rate-limit {rate}`", *accuracies, *(f"{count:,.0f}" for count in counts)])
+    print_table(["audited", "clean", "`label_queries`", "images sent", "replies of 429"], rows)
+    raise typer.Exit(rows[1][1:4] != rows[2][1:4] or rows[2][4] == "0")
 
 
 if __name__ == "__main__":

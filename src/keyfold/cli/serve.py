@@ -1,5 +1,6 @@
 """`keyfold serve`."""
 
+import gc
 import signal
 import sys
 from contextlib import suppress
@@ -55,6 +56,8 @@ def serve(
         server, url = server_for(app, proxies or ()), url_of(listener)
         # The event loop needs a core of its own.
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+        # A full collection would otherwise stall every request while it walks all that PyTorch has imported.
+        gc.freeze()
         # uvicorn raises the signal again after its orderly shutdown, which is no failure.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(url, flush=True)
