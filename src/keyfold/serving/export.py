@@ -19,6 +19,7 @@ from keyfold.core.files import PathLike, write_atomic
 from keyfold.core.images import to_float, to_uint8
 from keyfold.core.seeds import generator_for
 from keyfold.defence import Custom
+from keyfold.defence.layout import Lens
 from keyfold.defence.transforms import Basis
 from keyfold.training import Classifier
 
@@ -90,9 +91,9 @@ def _probes(model: Classifier) -> Tensor:
 def _with_plain_transforms(model: Classifier) -> Classifier:
     """Return a copy whose learnt transforms are plain matrices, as ONNX has no solver to compute them with."""
     plain = copy.deepcopy(model)
-    for lens in (member.lens for member in plain.members):
-        if isinstance(basis := getattr(lens, "basis", None), Basis) and list(basis.parameters()):
-            lens.basis = Basis(*(matrix.detach() for matrix in basis.matrices()))
+    for lens in [module for module in plain.modules() if isinstance(module, Lens)]:
+        if list(lens.basis.parameters()):
+            lens.basis = Basis(*(matrix.detach() for matrix in lens.basis.matrices()))
     return plain
 
 

@@ -84,7 +84,7 @@ class Keeper:
         return None
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Packer(cloudpickle.Pickler):
     keeper: Keeper | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -93,13 +93,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # Pickle would name this machine's GPU, and would send the whole data set along with a slice of it.
         if type(value) is torch.Tensor and (not value.is_cpu or value.untyped_storage().nbytes() > value.nbytes):
             return value.detach().to("cpu", copy=True).__reduce_ex__(self.proto)
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def pack(value: Any, keeper: Keeper | None = None) -> bytes:
     """Pickle `value` for another machine of the cluster. `keeper` stands behind the checkpoints in it."""
     content = io.BytesIO()
-    packer = _Packer(content)
+    packer: Any = _Packer(content)  # type: ignore[no-untyped-call]
     packer.keeper = keeper
     try:
         packer.dump(value)

@@ -53,7 +53,7 @@ class Pool:
         """Yield each job's number and result as it arrives. Jobs still running when the caller stops are cancelled."""
         if not jobs:
             return
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         with_gpus = [node for node in nodes if self._use_gpus and node.get("GPU", 0) >= 1]
         threads = 1 if with_gpus else torch.get_num_threads()
         # A job that asked for more than the largest node has would never start.
