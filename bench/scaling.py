@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ import typer
 import keyfold as kf
 from keyfold.models.identity import digest_of
 from keyfold.workers import spread
-from tests.rigs.faults import fingerprint, run, start, succeed, write_data
+from tests.rigs.faults import figures, fingerprint, run, start, succeed, write_data
 from tests.rigs.models import KEY
 
 app = typer.Typer(add_completion=False)
@@ -31,22 +32,31 @@ def timed(name):
     print(f"{name:52} {time.perf_counter() - begun:6.2f} s", flush=True)
 
 
+def _training(data):
+    return lambda: digest_of(kf.train(data, "kda", channels=4, epochs=2, key=KEY, seed=1, device="cpu"))
+
+
+def _auditing(data):
+    model = kf.train(data, "kda", channels=1, arch="tiny", epochs=1, key=KEY, seed=1, device="cpu")
+    audit = partial(kf.audit, model, data, kf.Linf(0.1), attackers=["white_box"], effort="quick")
+    return lambda: audit().model_dump(exclude={"seconds"})
+
+
 @app.command()
-def overhead():
-    """Train four channels and audit two shards, in this process and on the cluster."""
+def overhead(only: str = ""):
+    """Train four channels, and audit a tiny model on two shards, in this process and on the cluster."""
     sample = kf.load_data("sample")
     data = replace(sample, train=sample.train[:4000], test=sample.test[:1000])
+    # Training the audited model also pays for what PyTorch imports on first use.
+    tasks = {name: make(data) for name, make in {"train": _training, "audit": _auditing}.items()}
 
     def work(where):
-        with timed(f"{where}: train"):
-            model = kf.train(data, "kda", channels=4, epochs=2, key=KEY, seed=1, device="cpu")
-        with timed(f"{where}: audit"):
-            report = kf.audit(model, data, kf.Linf(0.1), attackers=["white_box"], effort="quick")
-        return digest_of(model), report.model_dump(exclude={"seconds"})
+        results = {}
+        for name in [only] if only else tasks:
+            with timed(f"{where}: {name}"):
+                results[name] = tasks[name]()
+        return results
 
-    kf.train(
-        replace(data, train=data.train[:64]), "plain", epochs=1, device="cpu"
-    )  # PyTorch imports much on first use.
     torch.set_num_threads(2)
     work("one process, two threads")
     torch.set_num_threads(1)
@@ -54,32 +64,45 @@ def overhead():
     with two_nodes() as nodes, ExitStack() as stack:
         with timed("joining the cluster"):
             stack.enter_context(kf.cluster(nodes.address))
-        equal = [work(f"two nodes, workers {state}") == local for state in ("cold", "warm")]
+        runs = [work(f"two nodes, workers {state}") for state in ("cold", "warm")]
         with timed("200 empty jobs"):
             list(spread(lambda *_: None, None, range(200), torch.device("cpu")))
-    print("Weights and reports equal the one-thread run's:", all(equal))
-    raise typer.Exit(not all(equal))
+    equal = {name: all(results[name] == local[name] for results in runs) for name in local}
+    print("Equal to the one-thread run:", equal)
+    raise typer.Exit(not all(equal.values()))
+
+
+def _with_a_node_killed(folder, command, sign, *, driver_killed_at):
+    """Run `command` on a new cluster and kill its driver. Run it again, and kill a node once the file `sign` exists."""
+    with two_nodes() as nodes:
+        command = f"{command} --ray {nodes.address}"
+        assert run(folder, command, place=driver_killed_at, step=1).status == -9
+        resumed = start(folder, command)
+        while resumed.process.is_alive() and not list(folder.rglob(sign)):
+            time.sleep(0.01)
+        assert resumed.process.is_alive(), resumed.wait().output
+        nodes.kill_second_node()
+        assert resumed.wait().status == 0, resumed.output
 
 
 @app.command()
 def kills():
-    """Kill the driver, then a whole node, and compare with an unbroken local run."""
-    train = "train data.npz --recipe kda --channels 4 --arch tiny --epochs 6 --seed 1 --device cpu"
-    with tempfile.TemporaryDirectory() as name, two_nodes() as nodes:
-        folder, remote = Path(name), f"{train} --out ray --ray {nodes.address}"
-        write_data(folder / "data.npz", 1024)
+    """In a training and in an audit, kill the driver and then a whole node, and compare with unbroken local runs."""
+    train = "train data.npz --recipe robust --channels 4 --arch tiny --epochs 3 --seed 1 --device cpu"
+    audit = "audit local data.npz --attackers white_box --effort quick --threat linf:0.3 --device cpu"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_data(folder / "data.npz", 512, tests=1520)
         for out in ("local", "ray"):
             KEY.save(folder / f"{out}.key")
         succeed(folder, f"{train} --out local")
-        assert run(folder, remote, place="/network 2", step=2).status == -9
-        resumed = start(folder, remote)
-        while resumed.process.is_alive() and not list(folder.rglob("network 3*")):
-            time.sleep(0.01)
-        nodes.kill_second_node()
-        print(resumed.wait().output)
-        equal = resumed.status == 0 and fingerprint(folder / "ray") == fingerprint(folder / "local")
-    print("The weights equal the local run's:", equal)
-    raise typer.Exit(not equal)
+        _with_a_node_killed(folder, f"{train} --out ray", "network 3*", driver_killed_at="/network 2")
+        assert fingerprint(folder / "ray") == fingerprint(folder / "local")
+        print("The weights equal the local run's.", flush=True)
+        _with_a_node_killed(folder, f"{audit} --out ray-audit", "shard 500*", driver_killed_at="/shard 500")
+        succeed(folder, f"{audit} --out local-audit")
+        assert figures(folder / "ray-audit/report.json") == figures(folder / "local-audit/report.json")
+        print("The report equals the local run's.")
 
 
 if __name__ == "__main__":
