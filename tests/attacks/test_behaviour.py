@@ -50,6 +50,13 @@ def test_giving_up_saves_passes_and_loses_nothing(trained, sample, method, threa
     assert quick.queries.sum() < 0.6 * full.queries.sum()
 
 
+def test_onepixel_gives_up_only_on_what_it_would_not_break(trained, sample):
+    model, (images, labels) = trained("plain"), sample.val[:6]
+    quick, full = (run(kf.L0(3), attacks.OnePixel(give_up=flag), model, images, labels) for flag in (True, False))
+    assert torch.equal(quick.success, full.success) and 0 < full.success.sum() < 6
+    assert quick.queries.sum() < full.queries.sum() and full.queries.max() == 4400
+
+
 @pytest.mark.parametrize("steepness", [30, 60, 200])
 def test_a_saturated_unit_does_not_make_pgd_give_up(steepness):
     def threshold(images):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
+from keyfold.attacks.giving_up import Patience
 from keyfold.attacks.random_search import paint
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
@@ -14,6 +15,8 @@ from keyfold.core.search import Search
 _SCALE = 0.5
 _FRESH_SHARE = 0.4
 _LEAST_BATCH = 32
+_LEAST_SPAN = 400
+_PATIENCE = Patience(window=1, reserve=3)
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class OnePixel(Attack):
     """The one-pixel attack (Su et al., 2019), for as many pixels as the L0 budget allows.
 
     A `population` evolves for `steps` generations, or until an image has cost `queries`. It reads scores, or with
-    `labels_only` nothing but the decision.
+    `labels_only` nothing but the decision. With `give_up`, an image stops once its margin is out of reach.
 
         kf.attack(model, x, y, kf.L0(3), OnePixel())
     """
@@ -30,6 +33,7 @@ class OnePixel(Attack):
     steps: int = 10
     queries: int | None = None
     labels_only: bool = False
+    give_up: bool = True
 
     norms = ("l0",)
 
@@ -44,7 +48,8 @@ class OnePixel(Attack):
         pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
         rows.genes = self._newcomers(search, self.population, pixels)
         rows.margin = search.origin.new_full((len(search), self.population), math.inf)
-        asked = 0
+        # A small population improves too rarely to be judged by one generation.
+        asked, span = 0, self.population * -(-max(_LEAST_SPAN, left // 11) // self.population)
         while asked < left:
             # A generation is bred and judged in parts, so that a broken image leaves at once and memory stays flat.
             first = asked % self.population
@@ -62,7 +67,11 @@ class OnePixel(Attack):
             rows.genes[:, part] = torch.where(fitter[..., None, None], children, rows.genes[:, part])
             rows.margin[:, part] = torch.where(fitter, margin, rows.margin[:, part])
             asked += fan
-            if not search.retire():
+            hopeless = None
+            if self.give_up and asked % span == 0:
+                least = rows.margin.amin(1)
+                hopeless = _PATIENCE.exhausted(search, rows, least, asked // span - 1, left // span, None)
+            if not search.retire(hopeless):
                 return
 
     @staticmethod
