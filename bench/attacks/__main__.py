@@ -13,6 +13,7 @@ from bench.attacks.measure import OURS, Job, case_of, measure, memory
 from bench.attacks.networks import SETTINGS
 from bench.attacks.tables import print_comparison
 from bench.common import print_table
+from keyfold.core import oracle
 
 _ONE_AT_A_TIME = 10
 _USUAL_BATCH = 200
@@ -39,7 +40,8 @@ def comparisons(options):
 def results_of(work, wanted, options):
     """Return the row of each job that has one, measuring those that were not measured before."""
     layout = "channels-last" if options.channels_last else "default"
-    named = {" ".join(map(str, (options.device, layout, *job))): job for job in wanted}
+    variants = {OURS: f"{layout}-float32"} if options.float32 else {}
+    named = {" ".join(map(str, (options.device, variants.get(job.contender, layout), *job))): job for job in wanted}
     rows = jobs.run_all(lambda name, options: work(named[name], options), list(named), options)
     for name in named.keys() - {row["name"] for row in rows}:
         print(f"Failed, and left out: {name}")
@@ -59,9 +61,12 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[_USUAL_BATCH], help="such as 1 200 2000")
     parser.add_argument("--peers", nargs="+", choices=["adv-lib", "Foolbox", "torchattacks", "AutoAttack", "ART"])
     parser.add_argument("--channels-last", action="store_true", help="hand everyone channels-last weights")
+    parser.add_argument("--float32", action="store_true", help="run ours as on hardware without bfloat16")
     options = parser.parse_args()
     if options.processes != 1:
         parser.error("timings need the machine to themselves: leave out --processes")
+    if options.float32:
+        oracle.has_fast_bfloat16 = lambda _: False
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 

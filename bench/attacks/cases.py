@@ -25,8 +25,8 @@ def cases(linf: float, l2: float) -> dict[str, Case]:
 
 
 def _bounded(linf: float, l2: float) -> dict[str, Case]:
-    def pgd(norm: str, budget: float) -> tuple[Peer, ...]:
-        size, wide = budget / 10, norm == "Linf"
+    def pgd(norm: str, budget: float, share: float = 0.1) -> tuple[Peer, ...]:
+        size, wide = budget * share, norm == "Linf"
         return (
             *([adv_lib("pgd_linf", ε=budget, steps=40, absolute_step_size=size)] if wide else []),
             foolbox(f"{norm}PGD", budget, steps=40, abs_stepsize=size),
@@ -62,6 +62,8 @@ def _bounded(linf: float, l2: float) -> dict[str, Case]:
         "fgsm": Case(attacks.FGSM(), Linf(linf), fgsm, 1),
         "ifgsm": Case(attacks.IFGSM(), Linf(linf), ifgsm),
         "pgd-linf": Case(attacks.PGD(step_size=linf / 10), Linf(linf), pgd("Linf", linf), 2),
+        # Our falling step size, against the quarter of the budget that torchattacks' defaults use.
+        "pgd-default": Case(attacks.PGD(), Linf(linf), pgd("Linf", linf, 0.25), 2),
         "pgd-l2": Case(attacks.PGD(step_size=l2 / 10), L2(l2), pgd("L2", l2), 2),
         "pgd-l0": Case(attacks.PGD(), L0(3), most=100),
         "apgd-linf": Case(attacks.APGD(), Linf(linf), apgd("Linf", linf), 2),
@@ -122,7 +124,7 @@ def _queries(linf: float, l2: float) -> dict[str, Case]:
     hop_skip_jump = foolbox("HopSkipJumpAttack", steps=9), art("HopSkipJump", max_iter=9, most=10)
     return {
         "square-linf": Case(attacks.Square(queries=1000), Linf(linf), square("Linf", linf), 2, most=100),
-        "square-l2": Case(attacks.Square(queries=1000), L2(l2), square("L2", l2), 2, most=50),
+        "square-l2": Case(attacks.Square(queries=1000), L2(l2), square("L2", l2), 2, most=100),
         "onepixel": Case(attacks.OnePixel(), L0(3), one_pixel, 3, most=20),
         "hopskipjump": Case(attacks.HopSkipJump(queries=1000), L2(), hop_skip_jump, 2, most=20),
         "sparse-rs": Case(attacks.SparseRS(queries=200), L0(3), most=100),

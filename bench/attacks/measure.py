@@ -14,11 +14,14 @@ import keyfold as kf
 from bench.attacks.cases import cases
 from bench.attacks.networks import SETTINGS, Counted, OutOfTime, prepared
 from bench.common import clock, timed, with_peak_memory
+from keyfold.core.losses import Goal
+from keyfold.core.tuning import keep_freed_memory
 
 OURS = "keyfold"
 _PEER_BATCHES = (50, 100, 200, 500)
 _TRIAL_SECONDS = 0.3
 _SHORT_SECONDS = 1.0
+_TIE = 1e-4
 
 
 class Job(NamedTuple):
@@ -64,6 +67,7 @@ def measure(job, options):
     """Return one row of results."""
     case, device = case_of(job.model, job.case), options.device
     network, images, labels = _inputs(job.model, job.images, options)
+    keep_freed_memory()  # it holds for the whole process, so the peers must have it too
     sizes = [min(job.batch, job.images)]
     if job.contender == OURS:
 
@@ -92,7 +96,11 @@ def measure(job, options):
     found = best.pop("found")
     with torch.no_grad():
         right = network(images).argmax(1) == labels
-        fooled = network(found).argmax(1) != labels
+        logits = network(found)
+    fooled = logits.argmax(1) != labels
+    if job.contender != OURS:
+        # Some peers stop on the boundary itself, where rounding decides. They get the benefit of the doubt.
+        fooled |= Goal(labels).margin(logits) < _TIE
     distance = case.threat.size(found - images)
     legal = (distance <= case.threat.radius * 1.0001) & (found.clamp(0, 1) - found).abs().flatten(1).amax(1).le(1e-6)
     outcomes = {"distances": torch.where(fooled & legal, distance, math.inf).where(right, 0).tolist()}
