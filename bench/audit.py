@@ -21,20 +21,22 @@ REPORTED = {
     "undefended": ("fashion", "plain", "compact", 2, 0.03, 0.5),
     "KDA with its filter": ("fashion", "kda", "tiny", 3, 0.03, 0.5),
     "robust compact": ("fashion", "robust", "compact", 4, 0.1, 1.0),
-    "robust Carlini": ("mnist", "robust", "carlini-mnist", 3, 0.3, 2.0),
+    "robust Carlini": ("mnist", "robust", "carlini-mnist", 2, 0.3, 2.0),
     "robust colour": ("cifar", "robust", "compact", 3, 8 / 255, 0.5),
 }
 TUNING = {
     "tuning: robust": ("fashion", "robust", "tiny", 2, 0.1, 1.0),
     "tuning: robust MNIST": ("mnist", "robust", "tiny", 3, 0.3, 2.0),
     "tuning: robust colour": ("cifar", "robust", "tiny", 2, 8 / 255, 0.5),
+    "tuning: robust Carlini": ("mnist", "robust", "carlini-mnist", 3, 0.3, 2.0),
+    "tuning: KDA": ("sample", "kda", "tiny", 5, 0.03, 0.5),
 }
 MODELS = REPORTED | TUNING
 
 
 def prepare(title, options):
     source, recipe, arch, epochs, linf, _ = MODELS[title]
-    data = kf.load_data(getattr(options, source))
+    data = kf.load_data(getattr(options, source, source))
     model = cached_model(data, recipe, options.device, arch=arch, epochs=epochs, threats=kf.Linf(linf))
     images, labels = (data.val if title in TUNING else data.test)[: options.images]
     model.trained_on = model.trained_on[:0]

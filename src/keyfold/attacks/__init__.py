@@ -4,6 +4,7 @@ from keyfold.attacks.apgd import APGD
 from keyfold.attacks.base import Attack
 from keyfold.attacks.carlini_wagner import CarliniWagner
 from keyfold.attacks.deepfool import DeepFool
+from keyfold.attacks.fab import FAB
 from keyfold.attacks.fmn import FMN
 from keyfold.attacks.hop_skip_jump import HopSkipJump
 from keyfold.attacks.one_pixel import OnePixel
@@ -13,6 +14,7 @@ from keyfold.attacks.rays import RayS
 
 __all__ = [
     "APGD",
+    "FAB",
     "FGSM",
     "FMN",
     "IFGSM",

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from keyfold.core.errors import DataError
 from keyfold.core.images import REJECTED, shape_text, to_float
 from keyfold.core.seeds import query_generator
-from keyfold.core.unmasking import straight_through
 from keyfold.core.victim import Response, Victim, View
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
-from keyfold.defence.filters import Custom, NoFilter
+from keyfold.defence.filters import Custom, NoFilter, Outliers, seen_through
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
 from keyfold.nets import Shape
@@ -79,7 +78,7 @@ class Ensemble(Victim):
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
     def views(self) -> dict[str, View]:
-        """Besides the aggregate: through the filter as if it were not there, and with the networks weighed otherwise.
+        """Besides the aggregate: through the filter's jumps, and with the networks weighed otherwise.
 
         A view runs every network that a query could draw, which is the exact mean over the draws.
         """
@@ -89,7 +88,9 @@ class Ensemble(Victim):
         if not isinstance(layout.filter, NoFilter | Custom):
             views["through the filter"] = View(partial(self._view, through=True), faithful)
         if len(self._eligible) > 1:
-            views["each channel"] = View(partial(self._view, otherwise=True), False)
+            views["each channel"] = View(
+                partial(self._view, through=isinstance(layout.filter, Outliers), otherwise=True), False
+            )
         return views
 
     def _view(self, images: Tensor, *, through: bool = False, otherwise: bool = False) -> Tensor:
@@ -107,7 +108,7 @@ class Ensemble(Victim):
         generator = query_generator(images.device) if self.randomised else None
         if self.layout.noise:
             images = images + images.new_empty(images.shape).normal_(0, self.layout.noise, generator=generator)
-        images = straight_through(self.filter(images.detach()), images) if through else self.filter(images)
+        images = seen_through(self.filter, images) if through else self.filter(images)
         members = [self.members[index] for index in self._eligible]
         if not draw or self.training or self._drawn == len(members):
             logits = torch.stack([member(images) for member in members])

@@ -14,6 +14,7 @@ from keyfold.core.unmasking import straight_through
 from keyfold.nets import Shape
 
 _BEYOND = 1e4
+_SWITCH_WIDTH = 0.015
 
 
 def _middle(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -74,7 +75,16 @@ class _Outliers(_Windows):
 
     def forward(self, images: Tensor) -> Tensor:
         outlying = (images.detach() - self.median(images.detach())).abs() > self.threshold
-        return torch.where(outlying, (_window_sums(images) - images) / (self.counts - 1), images)
+        return torch.where(outlying, self._neighbours(images), images)
+
+    def _neighbours(self, images: Tensor) -> Tensor:
+        return (_window_sums(images) - images) / (self.counts - 1)
+
+    def softened(self, images: Tensor) -> Tensor:
+        """Return the same values, with a gradient that shows where a small push would trip the rule."""
+        excess = (images - self.median(images)).abs() - self.threshold
+        switch = straight_through((excess > 0).float(), (excess / _SWITCH_WIDTH).sigmoid())
+        return images.lerp(self._neighbours(images), switch)
 
 
 class _Autoencoder(nn.Module):
@@ -99,6 +109,13 @@ class _Custom(nn.Module):
         if filtered.shape != images.shape:
             raise ModelError("a custom filter must return images of the shape that it was given, N×C×H×W")
         return straight_through(filtered, images)
+
+
+def seen_through(filter: nn.Module, images: Tensor) -> Tensor:
+    """Return the filtered images, with the gradient that serves an attacker best where the true one does not."""
+    if isinstance(filter, _Outliers):
+        return filter.softened(images)
+    return straight_through(filter(images.detach()), images)
 
 
 class NoFilter(Spec):

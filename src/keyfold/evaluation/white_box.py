@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyfold.attacks import APGD, FMN, PGD, Attack
+from keyfold.attacks import APGD, FAB, FMN, PGD, Attack
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access
 from keyfold.core.threats import Linf, Threat
@@ -102,13 +102,15 @@ class WhiteBox:
         """Cross the boundary anywhere, then walk back into the budget. This passes plateaus on which PGD stays put."""
         effort, tried = self.effort, int((marks & self.standing).sum())
         broken = sum(self._strike(FMN(2 * effort.short), marks, via, routes) for via in routes)
+        broken += sum(self._strike(FAB(2 * effort.short, 1), self._checked(), via, routes) for via in routes)
         if not broken:
             return
         many = broken > _LATE_SHARE * tried
         marks = self.standing if many else self._close_calls(2 * effort.close)
-        for targets in (None, *Goal(self.trial.labels).rivals(self.logits, effort.rivals * (3 if many else 1)).T):
-            for via in routes:
+        for via in routes:
+            for targets in (None, *Goal(self.trial.labels).rivals(self.logits, effort.rivals).T):
                 self._strike(FMN(effort.long), marks, via, routes, targets=targets)
+            self._strike(FAB(effort.long, effort.rivals * (3 if many else 1)), marks, via, routes)
 
     def _force_decisions(self, routes: Routes) -> None:
         """Where the logits are fooled but a vote or a rejection still holds, drive every network to one wrong class."""
