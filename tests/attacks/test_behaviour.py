@@ -110,7 +110,7 @@ def test_an_attack_runs_on_labels_alone_or_names_those_that_do(name):
     ("call", "message"),
     [
         (lambda: run("l0:3", attacks.APGD()), "only in linf and l2; in l0 these can: FMN, PGD, CarliniWagner"),
-        (lambda: run("l2", attacks.PGD()), "without a budget; in l2 these can: FMN, CarliniWagner, DeepFool"),
+        (lambda: run("l2", attacks.PGD()), "without a budget; in l2 these can: FAB, FMN, CarliniWagner, DeepFool"),
         (lambda: run("l2", attacks.DeepFool(), target=1), "cannot aim"),
         (lambda: run("l2:1", "nothing"), "there is no attack 'nothing'"),
         (lambda: run("l2:1", attacks.PGD), "must be an attack"),

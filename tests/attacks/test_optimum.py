@@ -38,6 +38,8 @@ def optimum(model, images, labels, norm, confidence=0):
 NEAREST = [
     (attacks.DeepFool(), "l2", 1.03),
     (attacks.DeepFool(), "linf", 1.03),
+    (attacks.FAB(), "l2", 1.01),
+    (attacks.FAB(), "linf", 1.01),
     (attacks.FMN(), "l2", 1.01),
     (attacks.FMN(), "linf", 1.02),
     (attacks.FMN(), "l0", 1),

@@ -14,7 +14,7 @@ from keyfold.core.errors import require
 if TYPE_CHECKING:
     from keyfold.evaluation.examples import Outcome
 
-_METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, onepixel, square, sparse-rs, rays or hopskipjump"
+_METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, onepixel, square, sparse-rs, rays or hopskipjump"
 
 
 def _field(help: str, *names: str) -> Any:
@@ -45,7 +45,7 @@ def attack(
     loss: Annotated[str | None, _field("ce, margin or dlr.")] = None,
     momentum: Annotated[float | None, _field("The share of PGD's past direction that is kept.")] = None,
     random_start: Annotated[bool | None, _field("Start PGD at random.", "--random-start/--no-random-start")] = None,
-    candidates: Annotated[int | None, _field("How many wrong classes APGD or DeepFool tries.")] = None,
+    candidates: Annotated[int | None, _field("How many wrong classes APGD, FAB or DeepFool tries.")] = None,
     overshoot: Annotated[float | None, _field("The share by which DeepFool stretches a step.")] = None,
     searches: Annotated[int | None, _field("How many constants C&W tries.")] = None,
     confidence: Annotated[float | None, _field("By how many logits a C&W example must win.")] = None,
