@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= .venv-peers
+BENCH = $(PEERS)/bin/python -m
+# The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
+DATA ?=
 
 .PHONY: demo test lint bench gpu
 
@@ -16,6 +19,27 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Finished measurements are kept in bench/.cache, so it goes on after an interruption.
+bench: $(PEERS)/ready
+	$(BENCH) bench.overhead
+	$(BENCH) bench.attacks $(DATA) --models grey
+	$(BENCH) bench.attacks $(DATA) --models grey-robust --attacks pgd-linf pgd-l2 apgd-linf apgd-l2
+	$(BENCH) bench.attacks $(DATA) --models colour --attacks fgsm pgd-linf apgd-linf deepfool-l2 fmn-l2 ddn
+	$(BENCH) bench.attacks $(DATA) --models colour-robust --attacks pgd-linf apgd-linf
+	$(BENCH) bench.attacks $(DATA) --models grey --attacks fgsm pgd-linf deepfool-l2 --batches 1 2000
+	$(BENCH) bench.audit $(DATA)
+	$(BENCH) bench.audit_checks $(DATA)
+	$(BENCH) bench.trainers $(DATA)
+
+GPU = $(DATA) --device cuda --out bench/.cache/gpu.jsonl
+
+gpu: $(PEERS)/ready
+	$(BENCH) pytest -q -m cuda
+	$(BENCH) bench.overhead --device cuda
+	$(BENCH) bench.attacks $(GPU) --models colour-robust --attacks pgd-linf apgd-linf --batches 2000
+	$(BENCH) bench.audit $(GPU) --only 'colour, Linf' --images 1000
+	$(BENCH) bench.robust $(GPU) --only ResNet18
+
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
@@ -26,7 +50,7 @@ lint: .venv/ready
 $(PEERS)/ready: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install -q torch==2.14.1 torchvision==0.29.1
-	$(PEERS)/bin/pip install -q foolbox pyautoattack adversarial-robustness-toolbox packaging 'setuptools<80' wheel
+	$(PEERS)/bin/pip install -q foolbox pyautoattack adversarial-robustness-toolbox packaging 'setuptools<80' wheel pytest hypothesis PyWavelets
 	$(PEERS)/bin/pip install -q --no-deps torchattacks adv-lib
 	$(PEERS)/bin/pip install -q --no-build-isolation visdom
 	$(PEERS)/bin/pip install -q -e '.[serve,onnx,hub,timm,transformers]'
