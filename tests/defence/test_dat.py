@@ -66,11 +66,11 @@ def test_an_attack_that_cannot_work_is_refused_before_training(small_data, attac
 
 
 def test_the_single_attack_baseline_resists_transfer_better_than_no_defence(small_data, trained):
-    train = partial(kf.train, small_data, arch="tiny", epochs=3, threat="linf:0.1", device="cpu")
-    baseline = train("dat", examples=Diverse(attacks=(Examples(method="fgsm"),)), seed=1)
+    train = partial(kf.train, small_data, arch="tiny", epochs=3, threat="linf:0.2", device="cpu")
+    baseline = train("dat", examples=Diverse(attacks=(Examples(method="fgsm"),), further=1, mix=1), seed=1)
     holdout = train("plain", seed=2)
     images, labels = small_data.test
-    examples = kf.attack(holdout, images, labels, kf.Linf(0.1), "fgsm", stop_early=False, seed=0).images
+    examples = kf.attack(holdout, images, labels, kf.Linf(0.2), "fgsm", stop_early=False, seed=0).images
     plain, defended = ((one.predict(examples).labels == labels).float().mean() for one in (trained("plain"), baseline))
     assert defended > plain + 0.1
 
