@@ -1,4 +1,4 @@
-"""Can the audit be flattered, and does it scale? Masked models, KDA without its key, and ten times the images.
+"""Can the audit be flattered, and does it scale? Masked models, and ten times the images.
 
 python -m bench.audit_checks
 """
@@ -19,15 +19,11 @@ MASKS = {
     "rough gradients": lambda model: lambda images: model(images + 0.002 * (5000 * images).sin()),
     "noise of 0.02 added": lambda model: lambda images: model(images + 0.02 * torch.randn_like(images)),
 }
-NAMES = [*MASKS, "KDA without its key", "1000 images", "10000 images"]
+NAMES = [*MASKS, "1000 images", "10000 images"]
 
 
 def measure(name, options):
     data, device = kf.load_data(options.fashion), options.device
-    if name == "KDA without its key":
-        model = cached_model(data, "kda", device, arch="tiny", threats="linf:0.1")
-        report = kf.audit(model, data, limit=options.images, attackers=["white_box", "without_key"])
-        return {"clean": report.clean_accuracy} | report.robust_accuracy
     if name in MASKS:
         model = MASKS[name](cached_model(data, "plain", device, arch="tiny", epochs=2))
         report = kf.audit(model, data.test[: options.images], kf.Linf(0.05), attackers=["white_box"])

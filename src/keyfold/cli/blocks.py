@@ -72,6 +72,8 @@ def with_examples(recipe: Recipe, attacks: list[str] | None, local: list[str] | 
     require(isinstance(recipe.examples, Diverse), "--examples and --local belong to --recipe dat")
     listed: list[dict[str, Any]] = []
     for settings in map(_block, attacks or []):
-        fields = {name: settings.pop(name) for name in ("count", "threat", "targeted") if name in settings}
+        fields: dict[str, Any] = {
+            name: settings.pop(name) for name in ("count", "threat", "targeted") if name in settings
+        }
         listed.append({"method": settings.pop("kind"), **fields, "settings": settings})
     return recipe.but(examples=recipe.examples.but(**_given(attacks=listed or None, local=local)))
