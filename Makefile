@@ -29,7 +29,6 @@ bench: $(PEERS)/ready
 	$(BENCH) bench.attacks $(DATA) --models grey --attacks fgsm pgd-linf deepfool-l2 --batches 1 2000
 	$(BENCH) bench.audit $(DATA)
 	$(BENCH) bench.audit_checks $(DATA)
-	$(BENCH) bench.trainers $(DATA)
 
 GPU = $(DATA) --device cuda --out bench/.cache/gpu.jsonl
 
