@@ -9,18 +9,51 @@ from keyfold.nets.layers import Centre
 from keyfold.training.objectives import Online
 
 
-def network(shape, classes, *, layers, hidden=128, activation=nn.SiLU, norm=True, unshuffle=False):
-    """`layers` lists (width, side, stride)."""
-    parts, planes = [Centre()], shape[0]
-    if unshuffle:
-        parts, planes = [*parts, nn.PixelUnshuffle(2)], planes * 4
+class _FlattenLast(nn.Module):
+    def forward(self, maps):
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+class Trim(nn.Module):
+    def __init__(self, low, high):
+        super().__init__()
+        self.low, self.high = low, high
+
+    def forward(self, images):
+        return (((images - self.low) / (self.high - self.low)).clamp(0, 1) * 0.98 + images * 0.02) * 2 - 1
+
+
+class Curve(nn.Module):
+    def __init__(self, pieces=20, gain=3.0):
+        super().__init__()
+        self.logits, self.gain = nn.Parameter(torch.zeros(pieces)), gain
+
+    def forward(self, images):
+        pieces = len(self.logits)
+        rises = 2 * (0.98 * (self.gain * self.logits).softmax(0) + 0.02 / pieces)
+        starts = rises.cumsum(0) - rises - 1
+        place = images.flatten() * pieces
+        piece = place.detach().long().clamp_(0, pieces - 1)
+        return torch.addcmul(starts.gather(0, piece), rises.gather(0, piece), place - piece).view(images.shape)
+
+
+def network(
+    shape, classes, *, layers, hidden=256, activation=nn.Hardswish, norm=False, block=2, dropout=0, front=Centre
+):
+    """`layers` lists (width, side, stride), after blocks of pixels have been stacked as planes."""
+    parts, planes = [front(), nn.PixelUnshuffle(block)], shape[0] * block**2
     for width, side, stride in layers:
-        parts += [nn.Conv2d(planes, width, side, stride, side // 2, bias=not norm)]
+        parts += [nn.Conv2d(planes, width, side, stride, (side - 1) // 2, bias=not norm)]
         parts += [nn.BatchNorm2d(width), activation()] if norm else [activation()]
         planes = width
-    body = nn.Sequential(*parts, nn.Flatten()).eval()
+    body = nn.Sequential(*parts, _FlattenLast()).eval()
     features = body(torch.zeros(1, *shape)).shape[1]
-    return nn.Sequential(body, nn.Linear(features, hidden), activation(), nn.Linear(hidden, classes))
+    head = [nn.Linear(features, hidden), activation(), nn.Dropout(dropout), nn.Linear(hidden, classes)]
+    made = nn.Sequential(body, *head)
+    for layer in list(made.modules())[:-1]:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
+    return made
 
 
 class FreeStep(Online):

@@ -137,9 +137,9 @@ def test_the_optimiser_steps_as_pytorchs_own(name):
 
 
 def test_muon_moves_every_singular_value_near_one():
-    matrices = torch.randn(3, 48, 20, generator=torch.Generator().manual_seed(0))
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    values = (left.mT @ orthogonalised(matrices).float() @ right.mT).diagonal(dim1=1, dim2=2)
+    matrix = torch.randn(48, 20, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = (left.T @ orthogonalised(matrix).float() @ right.T).diagonal()
     assert values.min() > 0.6 and values.max() < 1.3
 
 

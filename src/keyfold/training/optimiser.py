@@ -22,17 +22,17 @@ _SMALLEST_MATRIX = 16
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Return B×M×N matrices with every singular value moved close to 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if tall else matrices
-    wide = wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    wide = wide.bfloat16() if has_fast_bfloat16(wide.device) else wide
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """Return an M×N matrix with every singular value moved close to 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-12)
+    matrix = matrix.bfloat16() if has_fast_bfloat16(matrix.device) else matrix
     linear, cubic, quintic = _NEWTON_SCHULZ
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide.mT if tall else wide
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix
 
 
 class Optimiser:
@@ -45,13 +45,12 @@ class Optimiser:
         self.recipe, self.parameters = recipe, parameters
         inner = [weight for weight in parameters if weight.ndim > 1][1:-1] if recipe.optimiser == "muon" else []
         turned = {weight for weight in inner if min(len(weight), weight[0].numel()) >= _SMALLEST_MATRIX}
-        self.groups: dict[tuple[str, tuple[int, ...], float], list[nn.Parameter]] = {}
+        self.groups: dict[tuple[str, float], list[nn.Parameter]] = {}
         for weight in parameters:
             rule = "muon" if weight in turned else recipe.optimiser.replace("muon", "adam")
-            shape = tuple(weight.shape) if weight in turned else ()
-            self.groups.setdefault((rule, shape, recipe.weight_decay * (weight.ndim > 1)), []).append(weight)
+            self.groups.setdefault((rule, recipe.weight_decay * (weight.ndim > 1)), []).append(weight)
         self.mean: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in parameters}
-        adapted = [weight for (rule, *_), weights in self.groups.items() if rule == "adam" for weight in weights]
+        adapted = [weight for (rule, _), weights in self.groups.items() if rule == "adam" for weight in weights]
         self.square: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in adapted}
         self.count: dict[Tensor, Tensor] = {weight: torch.zeros((), device=weight.device) for weight in adapted}
 
@@ -68,7 +67,7 @@ class Optimiser:
         assert self.recipe.learning_rate is not None
         share = 1.0 if self.recipe.schedule == "constant" else min(phase / _WARM_UP, (1 - phase) / (1 - _WARM_UP))
         rules = {"sgd": self._sgd, "adam": self._adam, "muon": self._muon}
-        for (rule, _, decay), group in self.groups.items():
+        for (rule, decay), group in self.groups.items():
             weights: list[Tensor] = [weight for weight in group if weight.grad is not None]
             gradients = [weight.grad for weight in group if weight.grad is not None]
             if weights:
@@ -98,7 +97,9 @@ class Optimiser:
         means = [self.mean[weight] for weight in weights]
         torch._foreach_lerp_(means, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, means, _MOMENTUM)
-        updates = orthogonalised(torch.stack(gradients).flatten(2))
         torch._foreach_mul_(weights, 1 - rate * decay)
-        for weight, update in zip(weights, updates, strict=True):
-            weight.sub_(update.reshape(weight.shape), alpha=rate * 0.2 * max(update.shape) ** 0.5)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            # The order of the columns does not matter, and this one needs no copy of a channels-last weight.
+            gradient = gradient.movedim(1, -1)
+            update = orthogonalised(gradient.flatten(1))
+            weight.movedim(1, -1).sub_(update.reshape(gradient.shape), alpha=rate * 0.2 * max(update.shape) ** 0.5)
