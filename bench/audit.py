@@ -14,21 +14,21 @@ from pyautoattack import AutoAttack
 
 import keyfold as kf
 from bench import jobs
-from bench.common import cached_model, print_table, timed
+from bench.common import UNTONED, cached_model, print_table, timed
 
 # name: data, recipe, network, epochs, L∞ budget, L2 budget
 REPORTED = {
     "undefended": ("fashion", "plain", "compact", 2, 0.03, 0.5),
     "KDA with its filter": ("fashion", "kda", "tiny", 3, 0.03, 0.5),
-    "robust compact": ("fashion", "robust", "compact", 4, 0.1, 1.0),
-    "robust Carlini": ("mnist", "robust", "carlini-mnist", 2, 0.3, 2.0),
-    "robust colour": ("cifar", "robust", "compact", 3, 8 / 255, 0.5),
+    "robust compact": ("fashion", UNTONED, "compact", 4, 0.1, 1.0),
+    "robust Carlini": ("mnist", UNTONED, "carlini-mnist", 2, 0.3, 2.0),
+    "robust colour": ("cifar", UNTONED, "compact", 3, 8 / 255, 0.5),
 }
 TUNING = {
-    "tuning: robust": ("fashion", "robust", "tiny", 2, 0.1, 1.0),
-    "tuning: robust MNIST": ("mnist", "robust", "tiny", 3, 0.3, 2.0),
-    "tuning: robust colour": ("cifar", "robust", "tiny", 2, 8 / 255, 0.5),
-    "tuning: robust Carlini": ("mnist", "robust", "carlini-mnist", 3, 0.3, 2.0),
+    "tuning: robust": ("fashion", UNTONED, "tiny", 2, 0.1, 1.0),
+    "tuning: robust MNIST": ("mnist", UNTONED, "tiny", 3, 0.3, 2.0),
+    "tuning: robust colour": ("cifar", UNTONED, "tiny", 2, 8 / 255, 0.5),
+    "tuning: robust Carlini": ("mnist", UNTONED, "carlini-mnist", 3, 0.3, 2.0),
     "tuning: KDA": ("sample", "kda", "tiny", 5, 0.03, 0.5),
 }
 MODELS = REPORTED | TUNING
@@ -43,6 +43,13 @@ def prepare(title, options):
     return model, (images / 255).to(options.device), labels.to(options.device)
 
 
+def survive_autoattack(model, images, labels, threat):
+    """Mark the images that the model gets right, both clean and after standard AutoAttack."""
+    peer = AutoAttack(model, norm=threat.norm.capitalize(), eps=threat.budget, seed=0, device=images.device)
+    found, _ = peer.run_standard_evaluation(images, labels, batch_size=128 if images.is_cpu else len(images))
+    return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
+
+
 def measure(name, options):
     title, norm = name.rsplit(", ", 1)
     model, images, labels = prepare(title, options)
@@ -50,12 +57,7 @@ def measure(name, options):
     # Both run the same kernels, so neither should pay for loading them.
     kf.audit(model, (images, labels), threat, attackers=["white_box"], effort="quick", seed=1)
     report, seconds = timed(lambda: kf.audit(model, (images, labels), threat, attackers=["white_box"]), options.device)
-    peer = AutoAttack(model, norm=norm, eps=threat.budget, seed=0, device=options.device)
-    batch = 128 if options.device == "cpu" else len(images)
-    (found, _), peer_seconds = timed(
-        lambda: peer.run_standard_evaluation(images, labels, batch_size=batch), options.device
-    )
-    theirs = ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
+    theirs, peer_seconds = timed(lambda: survive_autoattack(model, images, labels, threat), options.device)
     ours = torch.tensor(report.per_image.robust["white_box"]).bool()
     return {
         "images": len(images),

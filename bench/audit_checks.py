@@ -10,7 +10,7 @@ import torch
 
 import keyfold as kf
 from bench import jobs
-from bench.common import cached_model, timed, with_peak_memory
+from bench.common import UNTONED, cached_model, timed, with_peak_memory
 
 MASKS = {
     "unmasked": lambda model: model,
@@ -30,7 +30,7 @@ def measure(name, options):
         return (
             {"clean": report.clean_accuracy} | report.robust_accuracy | {"findings": [f.kind for f in report.findings]}
         )
-    model = cached_model(data, "robust", device, arch="tiny", epochs=2, threats="linf:0.1")
+    model = cached_model(data, UNTONED, device, arch="tiny", epochs=2, threats="linf:0.1")
     kf.audit(model, data, limit=100, attackers=["white_box"])
     (report, seconds), peak = with_peak_memory(
         lambda: timed(lambda: kf.audit(model, data, limit=int(name.split()[0]), attackers=["white_box"]), device),

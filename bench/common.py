@@ -9,13 +9,18 @@ import torch
 
 import keyfold as kf
 from keyfold.models.resumable import trained_once
+from keyfold.training import Adversarial
 from keyfold.training.trainer import plan_training
 
+THREATS = {"fashion": "linf:0.1", "mnist": "linf:0.3", "cifar": "linf:8/255"}
+UNTONED = kf.Recipe(name="robust", examples=Adversarial(step_size=0.5), passes=12, shift=None)
+"""Adversarial training of a bare network, as users of any library bring one: the victim of the attacks' benchmarks."""
 
-def cached_model(data, recipe, device, **settings):
+
+def cached_model(data, recipe, device, *, key=None, seed=0, **settings):
     """Return the model of `recipe` with frozen weights, trained only if bench/.cache lacks it."""
     plan = plan_training(data, recipe, **settings)
-    model = trained_once(plan, Path("bench/.cache/models"), key=kf.Key(bytes(32)), seed=0, device=device)
+    model = trained_once(plan, Path("bench/.cache/models"), key=key or kf.Key(bytes(32)), seed=seed, device=device)
     return model.requires_grad_(False)
 
 

@@ -4,56 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.losses import LOSSES, log_odds, margin
-from keyfold.nets.layers import Centre
+from keyfold.core.threats import parse_threat
+from keyfold.nets.tiled import tiled
+from keyfold.training import Adversarial
+from keyfold.training.loop import Course, fit
 from keyfold.training.objectives import Online
 
 
-class _FlattenLast(nn.Module):
-    def forward(self, maps):
-        return maps.permute(0, 2, 3, 1).flatten(1)
-
-
-class Trim(nn.Module):
-    def __init__(self, low, high):
-        super().__init__()
-        self.low, self.high = low, high
-
-    def forward(self, images):
-        return (((images - self.low) / (self.high - self.low)).clamp(0, 1) * 0.98 + images * 0.02) * 2 - 1
-
-
-class Curve(nn.Module):
-    def __init__(self, pieces=20, gain=3.0):
-        super().__init__()
-        self.logits, self.gain = nn.Parameter(torch.zeros(pieces)), gain
-
-    def forward(self, images):
-        pieces = len(self.logits)
-        rises = 2 * (0.98 * (self.gain * self.logits).softmax(0) + 0.02 / pieces)
-        starts = rises.cumsum(0) - rises - 1
-        place = images.flatten() * pieces
-        piece = place.detach().long().clamp_(0, pieces - 1)
-        return torch.addcmul(starts.gather(0, piece), rises.gather(0, piece), place - piece).view(images.shape)
-
-
-def network(
-    shape, classes, *, layers, hidden=256, activation=nn.Hardswish, norm=False, block=2, dropout=0, front=Centre
-):
-    """`layers` lists (width, side, stride), after blocks of pixels have been stacked as planes."""
-    parts, planes = [front(), nn.PixelUnshuffle(block)], shape[0] * block**2
-    for width, side, stride in layers:
-        parts += [nn.Conv2d(planes, width, side, stride, (side - 1) // 2, bias=not norm)]
-        parts += [nn.BatchNorm2d(width), activation()] if norm else [activation()]
-        planes = width
-    body = nn.Sequential(*parts, _FlattenLast()).eval()
-    features = body(torch.zeros(1, *shape)).shape[1]
-    head = [nn.Linear(features, hidden), activation(), nn.Dropout(dropout), nn.Linear(hidden, classes)]
-    made = nn.Sequential(body, *head)
-    for layer in list(made.modules())[:-1]:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight)
-    return made
+def altered(shape, classes, *, activation=nn.Hardswish, norm=False):
+    """Return `tiled-16` with another activation, or with a batch norm after each convolution."""
+    layers = []
+    for layer in tiled(shape, classes, width=16):
+        layers.append(activation() if isinstance(layer, nn.Hardswish) else layer)
+        if norm and isinstance(layer, nn.Conv2d):
+            layers.append(nn.BatchNorm2d(layer.out_channels))
+    return nn.Sequential(*layers)
 
 
 class FreeStep(Online):
@@ -102,12 +69,6 @@ class Bounded(Online):
         return ((1 - (-self.power * surprise).exp()) / self.power).mean()
 
 
-class MoreBounded(Bounded):
-    """The same, closer to the error rate."""
-
-    power = 0.8
-
-
 class WithClean(Online):
     """A quarter of each batch is shown clean."""
 
@@ -128,3 +89,23 @@ class PerturbedWeights(Online):
             for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
         }
         return F.cross_entropy(torch.func.functional_call(self.model, worse, examples), batch.labels)
+
+
+class Diverse(Online):
+    """Adaptive diversity promoting (Pang et al., 2019): the networks are to rank the wrong classes differently."""
+
+    def loss(self, batch, examples):
+        logits = torch.stack([member(examples) for member in self.model.members], 1)
+        labels = batch.labels[:, None].expand(-1, logits.shape[1])
+        wrong = F.normalize(logits.scatter(2, labels[..., None], -torch.inf).softmax(2), dim=2).float()
+        volume = (wrong @ wrong.mT + 1e-3 * torch.eye(logits.shape[1], device=logits.device)).float().logdet()
+        return F.cross_entropy(logits.mT, labels) - 0.05 * volume.mean()
+
+
+def diversify(model, data, device):
+    """Tune a trained model's networks together, with the diversity loss, on a third of the images."""
+    recipe = model.recipe.but(epochs=1, learning_rate=0.002)
+    course = Course(recipe, data.train[: len(data.train) // 3], data.val[:0], Checkpoints())
+    threats, device = [parse_threat(threat) for threat in recipe.threats], torch.device(device)
+    objective = Diverse(model, Adversarial(steps=2, warm=False, step_size=1.0, ramp=0), threats, 0, device)
+    fit("the diversity", model, objective, course, 0, device)

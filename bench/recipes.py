@@ -1,6 +1,6 @@
 """Screens ideas for the `robust` recipe: each changes one thing, and is audited on the validation images.
 
-python -m bench.recipes --device cuda --processes 14
+python -m bench.recipes --processes 2
 """
 
 import argparse
@@ -13,18 +13,12 @@ from torch import nn
 
 import keyfold as kf
 from bench import ideas, jobs
+from bench.common import THREATS, print_table
+from keyfold.defence import Layout
 from keyfold.nets.catalogue import ARCHITECTURES
 from keyfold.training import Adversarial, objectives
 
-THREATS = {"fashion": "linf:0.1", "mnist": "linf:0.3", "cifar": "linf:8/255"}
-IMAGES = 3000
-THREE = [(32, 3, 1), (64, 3, 2), (64, 3, 1)]
-SMALL = [(16, 3, 1), (32, 3, 2), (64, 3, 2)]
-BASE = kf.Recipe(examples=Adversarial(steps=1, warm=True, step_size=0.5, ramp=0.15), epochs=4, shift=0)
-
-
-def net(layers=SMALL, **options):
-    return {"network": partial(ideas.network, layers=layers, **{"hidden": 128} | options)}
+BASE = kf.Recipe(layout=Layout(tone=True), examples=Adversarial(step_size=1.0), arch="tiled-16", epochs=4)
 
 
 def attack(**changes):
@@ -32,40 +26,65 @@ def attack(**changes):
 
 
 IDEAS = {
-    "fashion: small": {},
-    "fashion: curve": net(front=ideas.Curve),
-    "fashion: trim": net(front=partial(ideas.Trim, 0.1, 0.9)),
-    "mnist: curve": net(front=ideas.Curve),
-    "mnist: trim": net(front=partial(ideas.Trim, 0.3, 0.7)),
-    "fashion: bounded": {"objective": ideas.Bounded},
-    "fashion: step 1": attack(step_size=1.0),
-    "fashion: free step": {"objective": ideas.FreeStep},
+    "base": {},
+    "another seed": {"seed": 1},
+    "no tone curve": {"layout": Layout()},
+    "steps of half the budget": attack(step_size=0.5),
+    "steps of 1.5 budgets": attack(step_size=1.5),
+    "two steps": attack(steps=2),
+    "no warm start": attack(warm=False),
+    "no ramp": attack(ramp=0),
+    "mixed losses": {"objective": ideas.MixedLosses},
+    "a free second step": {"objective": ideas.FreeStep},
+    "TRADES, β 3": attack(trades=3),
+    "bounded loss": {"objective": ideas.Bounded},
+    "label smoothing": {"objective": ideas.Smoothed},
+    "weight perturbation": {"objective": ideas.PerturbedWeights},
+    "weight averaging": {"averaging": 0.1},
+    "shifts": {"shift": 1},
+    "flips": {"flip": True},
+    "ReLU": {"network": partial(ideas.altered, activation=nn.ReLU)},
+    "SiLU": {"network": partial(ideas.altered, activation=nn.SiLU)},
+    "batch norm": {"network": partial(ideas.altered, norm=True)},
+    "tiny": {"arch": "tiny"},
+    "tiled-32": {"arch": "tiled-32"},
+    "Adam": {"optimiser": "adam"},
+    "SGD": {"optimiser": "sgd", "learning_rate": 0.05, "weight_decay": 5e-4},
+    "half the rate": {"learning_rate": 0.005},
+    "12 epochs": {"epochs": 12},
+    "12 epochs, shifts": {"epochs": 12, "shift": 1},
+    "strength 0.5": {"strength": 0.5},
+    "strength 1.1": {"strength": 1.1},
+    "strength 1.25": {"strength": 1.25},
 }
 
 
 def measure(name, options):
-    source, changes = name.partition(":")[0], {"arch": "idea"} | net() | IDEAS[name]
+    source, _, idea = name.partition(": ")
+    changes = {"seed": 0} | IDEAS[idea] | ({"arch": "idea"} if "network" in IDEAS[idea] else {})
     data, started = kf.load_data(getattr(options, source)), time.process_time()
     with (
         patch("keyfold.training.trainer.Online", changes.pop("objective", objectives.Online)),
-        patch.dict(ARCHITECTURES, idea=changes.pop("network")),
+        patch.dict(ARCHITECTURES, idea=changes.pop("network", None)),
     ):
-        model = kf.train(data, BASE, threat=THREATS[source], device=options.device, seed=0, **changes)
+        model = kf.train(data, BASE, threat=THREATS[source], device=options.device, **changes)
     seconds = time.process_time() - started
-    # A function hides what the model was trained on, so that the audit takes the validation images.
-    report = kf.audit(
-        lambda images: model(images), data.val[:IMAGES], THREATS[source], attackers=["white_box"], effort="quick"
-    )
-    return {"clean": report.clean_accuracy, "white_box": report.robust_accuracy["white_box"], "seconds": seconds, "audit": report.seconds}
+    # Wrapped, the model does not say what it was validated on, so the audit takes those images.
+    report = kf.audit(nn.Sequential(model), data.val, THREATS[source], attackers=["white_box"], effort="quick")
+    return {"clean": report.clean_accuracy, "white_box": report.robust_accuracy["white_box"], "seconds": seconds}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern that the names must hold")
+    parser.add_argument("--only", default="^fashion", help="a pattern that 'data: idea' must hold")
     jobs.add_options(parser, "recipes.jsonl")
     options = parser.parse_args()
-    for row in jobs.run_all(measure, [name for name in IDEAS if re.search(options.only, name)], options):
-        print(f"{row['name']:34} clean {row['clean']:.1%}  white-box {row['white_box']:.1%}  {row['seconds']:.0f} s")
+    names = [name for source in THREATS for idea in IDEAS if re.search(options.only, name := f"{source}: {idea}")]
+    rows = [
+        [row["name"], f"{row['clean']:.1%}", f"{row['white_box']:.1%}", f"{row['seconds']:.0f}"]
+        for row in jobs.run_all(measure, names, options)
+    ]
+    print_table(["idea", "clean", "white-box", "processor seconds"], rows)
 
 
 if __name__ == "__main__":

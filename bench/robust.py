@@ -1,46 +1,120 @@
-"""What the default recipe reaches: its training time, and an audit of the first test images.
+"""What the default recipe reaches on the first test images: by the audit, by AutoAttack and by an attack on its curve.
 
 python -m bench.robust
 """
 
 import argparse
+import math
 import re
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
 
 import keyfold as kf
 from bench import jobs
-from bench.common import print_table, timed
+from bench.common import THREATS, print_table, timed
+from keyfold.core.losses import Goal, lead, log_odds
+from keyfold.core.threats import parse_threat
 
-# name: data, threat, changes to the recipe
+BOTH = ["linf:0.1", "l0:3"]
+EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
+EACH_NORM = ("linf:0.1", "l0:3", "the union")
+
+# name: data, changes to the recipe, what is measured after training
 RUNS = {
-    "Fashion-MNIST": ("fashion", "linf:0.1", {}),
-    "MNIST": ("mnist", "linf:0.3", {}),
-    "CIFAR-10": ("cifar", "linf:8/255", {}),
-    "CIFAR-10, ResNet18": ("cifar", "linf:8/255", {"arch": "resnet18-silu", "epochs": 40, "batch_size": 512}),
+    "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, *EACH_NORM[1:])),
+    "MNIST": ("mnist", {}, EVERY_CHECK),
+    "CIFAR-10": ("cifar", {}, ("white-box", "among the tones")),
+    "CIFAR-10, long": ("cifar", {"arch": "tiled-64", "epochs": 12, "flip": True}, ("white-box", "among the tones")),
+    "500 images": ("fashion", {}, ("white-box",)),
+    "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
+    "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, EACH_NORM),
+    "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, EACH_NORM),
+    "GPU: ResNet18": (
+        "cifar",
+        {"arch": "resnet18-silu", "epochs": 40, "batch_size": 512, "flip": True},
+        ("white-box",),
+    ),
 }
+UNBALANCED = {0: 350, 2: 100, 4: 50}  # T-shirts, pullovers and coats, which are easily confused
+
+
+def few(data):
+    """Return 500 images in three unbalanced classes, as a user would bring them, and a balanced test set."""
+    kept = torch.tensor(list(UNBALANCED))
+    rows = torch.cat([(data.train.labels == label).nonzero()[:count, 0] for label, count in UNBALANCED.items()])
+    (images, labels), (tests, answers) = data.train[rows], data.test[torch.isin(data.test.labels, kept)]
+    own = kf.load_data((images, torch.searchsorted(kept, labels)))
+    return replace(own, test=kf.data.Split(tests, torch.searchsorted(kept, answers)))
+
+
+def survive_among_the_tones(model, images, labels, budget, steps=50):
+    """Attack behind the tone curve, where no flat stretch hides a gradient. It shares no code with the audit's loops.
+
+    The curve rises, so it maps the budget onto a box, and each point of the box is the tone of a legal image.
+    """
+    tone, network = model.members[0].tone, model.members[0].network
+    logits = model(images)
+    standing = logits.argmax(1) == labels
+    for aim in [None, *Goal(labels).rivals(logits, 3).T]:
+        for rows in standing.nonzero()[:, 0].split(128):
+            low, high = (tone((images[rows] + change).clamp(0, 1)) for change in (-budget, budget))
+            goal, place = Goal(labels[rows], None if aim is None else aim[rows]), torch.rand_like(low)
+            for step in range(steps):
+                scores = network(low.lerp(high, place.requires_grad_()))
+                standing[rows] &= scores.argmax(1) == labels[rows]
+                [gradient] = torch.autograd.grad((log_odds if aim is None else lead)(scores, goal).sum(), place)
+                place = (place.detach() + gradient.sign() * (1 + math.cos(math.pi * step / steps)) / 4).clamp(0, 1)
+    return standing
 
 
 def measure(name, options):
-    source, threat, changes = RUNS[name]
-    data = kf.load_data(getattr(options, source))
-    model, seconds = timed(lambda: kf.train(data, threat=threat, device=options.device, **changes), options.device)
-    report = kf.audit(model, data, limit=options.images, attackers=options.attackers)
-    return {"seconds": seconds, "clean": report.clean_accuracy} | report.robust_accuracy
+    run, _, check = name.rpartition(": ")
+    source, changes, _ = RUNS[run]
+    data, folder = kf.load_data(getattr(options, source)), options.out.parent / "robust" / re.sub(r"\W+", "-", run)
+    data, threat = few(data) if run.startswith("500") else data, parse_threat(THREATS[source])
+    if check == "training":
+        settings = {"threat": threat, "device": options.device} | changes
+        model, seconds = timed(lambda: kf.train(data, **settings), options.device)
+        kf.save(model, folder, overwrite=True)
+        return {"seconds": seconds, "threads": torch.get_num_threads()}
+    model = kf.load(folder, device=options.device).requires_grad_(False)
+    images, labels = (part.to(options.device) for part in data.test[: options.images])
+    if check == "AutoAttack":
+        from bench.audit import survive_autoattack  # only this check needs the peers
+
+        return {check: float(survive_autoattack(model, images / 255, labels, threat).float().mean())}
+    if check == "among the tones":
+        return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
+    if check in EACH_NORM:
+        threats = BOTH if check == "the union" else check
+        report = kf.audit(model, data, threats, limit=options.images, attackers=["white_box"])
+        return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]}
+    report = kf.audit(model, data, limit=options.images, attackers=["white_box"] if check == "white-box" else None)
+    return {"clean": report.clean_accuracy} | report.robust_accuracy
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--attackers", default="white_box", help="without_key also trains three look-alikes")
-    parser.add_argument("--only", default="^[^,]*$", help="a pattern that the names must hold; by default the CPU's")
+    parser.add_argument("--only", default="^(?!GPU)", help="a pattern that 'run: check' must hold")
     jobs.add_options(parser, "robust.jsonl")
     options = parser.parse_args()
-    rows = jobs.run_all(measure, [name for name in RUNS if re.search(options.only, name)], options)
-    figures = ["clean", "without_key", "white_box"]
+    runs = defaultdict(dict)
+    for names in ([f"{run}: training" for run in RUNS], [f"{run}: {one}" for run in RUNS for one in RUNS[run][2]]):
+        for row in jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options):
+            runs[row["name"].rpartition(": ")[0]] |= row
+    figures = ["clean", "without_key", "white_box", *EVERY_CHECK[1:], *EACH_NORM]
     lines = [
-        [row["name"], f"{row['seconds']:.0f}", *("" if row.get(one) is None else f"{row[one]:.1%}" for one in figures)]
-        for row in rows
+        [
+            run,
+            round(row.get("seconds", 0)) or "",
+            *(f"{row[one]:.1%}" if row.get(one) is not None else "" for one in figures),
+        ]
+        for run, row in runs.items()
     ]
-    print_table(["data", "training, s", *figures], lines)
+    print_table(["run", "training, s", *figures], lines)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import keyfold as kf
-from bench.common import cached_model, clock
+from bench.common import UNTONED, cached_model, clock
 
 TRAINING_IMAGES = 30_000
 
@@ -17,7 +17,7 @@ class Setting:
     """How a network is trained, and the budgets at which it is neither safe nor wholly broken."""
 
     data: str
-    recipe: str
+    recipe: kf.Recipe | str
     arch: str
     epochs: int
     linf: float
@@ -26,9 +26,9 @@ class Setting:
 
 SETTINGS = {
     "grey": Setting("fashion", "plain", "carlini-mnist", 2, 0.03, 0.5),
-    "grey-robust": Setting("fashion", "robust", "carlini-mnist", 3, 0.1, 1.0),
+    "grey-robust": Setting("fashion", UNTONED, "carlini-mnist", 3, 0.1, 1.0),
     "colour": Setting("cifar", "plain", "compact", 3, 2 / 255, 0.25),
-    "colour-robust": Setting("cifar", "robust", "compact", 3, 8 / 255, 0.5),
+    "colour-robust": Setting("cifar", UNTONED, "compact", 3, 8 / 255, 0.5),
 }
 
 

@@ -23,10 +23,14 @@ def train(
     ] = None,
     arch: Annotated[
         str | None,
-        Option(help="tiny, compact (the default), wide, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
+        Option(help="tiled-16, tiled-32, compact, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
     ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="By default it follows the recipe and the size of the data.")
+    ] = None,
+    tone: Annotated[
+        bool | None,
+        Option(help="Learn a tone curve: more robust within the budget, less beyond it. On in robust, except in L2."),
     ] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any field of the recipe, such as flip=true.")
@@ -94,6 +98,7 @@ def train(
         aggregation=aggregation,
         reject=reject,
         noise=noise,
+        tone=tone,
     )
     chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
     check_folder(out, OURS)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
 
-_PIXEL_PLANES = 4
+_PIXEL_PLANES = 16
 _CPU_CHUNK_BYTES = 9 << 20
 _GPU_CHUNK_BYTES = 2 << 30
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")

@@ -32,6 +32,8 @@ class View:
 
     logits: Callable[[Tensor], Tensor]
     faithful: bool = True
+    same_signs: bool = False
+    """Whether its gradient always has the signs of the first view's, so that it adds nothing in L∞."""
 
 
 class Victim(nn.Module):

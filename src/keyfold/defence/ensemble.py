@@ -9,23 +9,28 @@ from torch import Tensor, nn
 from keyfold.core.errors import DataError
 from keyfold.core.images import REJECTED, shape_text, to_float
 from keyfold.core.seeds import query_generator
+from keyfold.core.unmasking import straight_through
 from keyfold.core.victim import Response, Victim, View
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, seen_through
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
+from keyfold.defence.tone import ToneCurve
 from keyfold.nets import Shape
+
+THROUGH_THE_CURVE = "through the curve"
 
 
 class Member(nn.Module):
-    """One network, behind its lens."""
+    """One network, behind its tone curve and its lens. With `straight`, gradients ignore the curve's slope."""
 
-    def __init__(self, lens: nn.Module, network: nn.Module) -> None:
+    def __init__(self, tone: nn.Module, lens: nn.Module, network: nn.Module) -> None:
         super().__init__()
-        self.lens, self.network = lens, network
+        self.tone, self.lens, self.network = tone, lens, network
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.network(self.lens(images))
+    def forward(self, images: Tensor, straight: bool = False) -> Tensor:
+        toned = straight_through(self.tone(images.detach()), images) if straight else self.tone(images)
+        logits: Tensor = self.network(self.lens(toned))
         return logits.float()
 
 
@@ -45,8 +50,9 @@ class Ensemble(Victim):
         layout.check_size(shape)
         self.layout, self.shape, self.class_count = layout, shape, classes
         self.filter = layout.filter.build(shape)
+        tone = ToneCurve if layout.tone else nn.Identity
         self.members = nn.ModuleList(
-            Member(layout.channels[j].lens(shape, channel_key(key, j), i), network)
+            Member(tone(), layout.channels[j].lens(shape, channel_key(key, j), i), network)
             for (j, i), network in zip(layout.members, networks, strict=True)
         )
         self._eligible = list(range(len(networks)))
@@ -78,7 +84,7 @@ class Ensemble(Victim):
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
     def views(self) -> dict[str, View]:
-        """Besides the aggregate: through the filter's jumps, and with the networks weighed otherwise.
+        """Besides the aggregate: through the filter's jumps or the curve's flats, and with the networks weighed otherwise.
 
         A view runs every network that a query could draw, which is the exact mean over the draws.
         """
@@ -87,20 +93,26 @@ class Ensemble(Victim):
         views = {"aggregate": View(self._view, faithful)}
         if not isinstance(layout.filter, NoFilter | Custom):
             views["through the filter"] = View(partial(self._view, through=True), faithful)
+        if layout.tone:
+            views[THROUGH_THE_CURVE] = View(partial(self._view, straight=True), faithful, len(self._eligible) == 1)
         if len(self._eligible) > 1:
             views["each channel"] = View(
                 partial(self._view, through=isinstance(layout.filter, Outliers), otherwise=True), False
             )
         return views
 
-    def _view(self, images: Tensor, *, through: bool = False, otherwise: bool = False) -> Tensor:
-        logits, weight = self._outputs(images, draw=False, through=through)
+    def _view(
+        self, images: Tensor, *, through: bool = False, otherwise: bool = False, straight: bool = False
+    ) -> Tensor:
+        logits, weight = self._outputs(images, draw=False, through=through, straight=straight)
         if otherwise:
             return (mean_probabilities if self.layout.aggregation == "logits" else mean_logits)(logits, weight)
         scores: Tensor = self.aggregation(logits, weight, smooth=True)
         return scores
 
-    def _outputs(self, images: Tensor, *, draw: bool = True, through: bool = False) -> tuple[Tensor, Tensor]:
+    def _outputs(
+        self, images: Tensor, *, draw: bool = True, through: bool = False, straight: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Return the M×N×K logits of the eligible networks, and their M×N×1 weights."""
         if images.shape[1:] != self.shape:
             raise DataError(f"the model takes images of N×{shape_text(self.shape)}, not {shape_text(images.shape)}")
@@ -111,7 +123,7 @@ class Ensemble(Victim):
         images = seen_through(self.filter, images) if through else self.filter(images)
         members = [self.members[index] for index in self._eligible]
         if not draw or self.training or self._drawn == len(members):
-            logits = torch.stack([member(images) for member in members])
+            logits = torch.stack([member(images, straight) for member in members])
             return logits, torch.full_like(logits[..., :1], 1 / len(members))
         ranks = torch.rand(len(members), len(images), generator=generator, device=images.device).argsort(0)
         logits = images.new_zeros(len(members), len(images), self.class_count)

@@ -73,7 +73,8 @@ class Layout(Spec):
     """The blocks of a model. The default is one network and nothing else.
 
     `reject` is the share of clean validation images that the model may decline. `noise` is the deviation, in pixel
-    units, of Gaussian noise drawn afresh for each query.
+    units, of Gaussian noise drawn afresh for each query. With `tone`, each network learns a tone curve for its input;
+    `None` leaves that to the recipe's threats.
     """
 
     filter: Filter = NoFilter()
@@ -82,6 +83,7 @@ class Layout(Spec):
     aggregation: AggregationName = "probabilities"
     reject: float = Field(default=0.0, ge=0, le=0.5)
     noise: float = Field(default=0.0, ge=0, le=1)
+    tone: bool | None = False
 
     @field_validator("filter", mode="before")
     @classmethod

@@ -48,9 +48,10 @@ def _working(oracle: Oracle, views: dict[str, View], images: Tensor, labels: Ten
     return routes
 
 
-def own_routes(oracle: Oracle, images: Tensor, labels: Tensor) -> Routes:
-    """Return the views that the model offers, without those that give no gradient on the first images."""
-    return _working(oracle, oracle.victim.views(), images, labels, reduce=True)
+def own_routes(oracle: Oracle, images: Tensor, labels: Tensor, norm: str) -> Routes:
+    """Return the model's views that are of use in `norm`, without those that give no gradient on the first images."""
+    views = {name: view for name, view in oracle.victim.views().items() if not (view.same_signs and norm == "linf")}
+    return _working(oracle, views, images, labels, reduce=True)
 
 
 def unmasking_routes(oracle: Oracle, images: Tensor, labels: Tensor, spread: float) -> Routes:

@@ -12,6 +12,7 @@ from keyfold.core.oracle import Access
 from keyfold.core.threats import Linf, Threat
 from keyfold.evaluation.masking import Routes, dead_gradients, own_routes, unmasking_routes
 from keyfold.evaluation.queries import check_size, score_attack
+from keyfold.evaluation.tone_jumps import ToneJumps, curve_of
 from keyfold.evaluation.trial import Trial
 from keyfold.training.objectives import scaled
 
@@ -28,7 +29,7 @@ class WhiteBox:
 
     def __init__(self, trial: Trial) -> None:
         self.trial, self.effort, self.ledger = trial, trial.effort, trial.ledgers[_NAME]
-        self.routes = own_routes(trial.oracle, trial.images, trial.labels)
+        self.routes = own_routes(trial.oracle, trial.images, trial.labels, trial.threat.norm)
         self.logits = trial.oracle.logits(trial.images)
         self.first_margin = Goal(trial.labels).margin(self.logits)
         self.sparse = trial.threat.norm == "l0"
@@ -40,6 +41,8 @@ class WhiteBox:
     def run(self) -> None:
         """Fill the trial's white-box ledger."""
         trial = self.trial
+        if trial.threat.norm == "l2" and self.routes and (curve := curve_of(trial.oracle.victim)):
+            self._strike(ToneJumps(curve, self.effort.short), self.standing, next(iter(self.routes)), self.routes)
         self._cascade(self.routes)
         standing = self.standing
         if not standing.any() or not trial.threat.radius:

@@ -15,6 +15,7 @@ from keyfold.nets.classic import POOL, resnet18, stack
 from keyfold.nets.compact import compact
 from keyfold.nets.heads import fit_head
 from keyfold.nets.layers import Shape
+from keyfold.nets.tiled import tiled
 
 __all__ = ["ARCHITECTURES", "Architecture", "Shape", "architecture_for", "build_network"]
 
@@ -30,6 +31,9 @@ ARCHITECTURES: dict[str, Factory] = {
     "tiny": partial(compact, width=16, depth=1),
     "compact": partial(compact, width=32, depth=2),
     "wide": partial(compact, width=64, depth=2),
+    "tiled-16": partial(tiled, width=16),
+    "tiled-32": partial(tiled, width=32),
+    "tiled-64": partial(tiled, width=64),
     "carlini-mnist": partial(stack, widths=(32, 32, POOL, 64, 64, POOL), dense=(200, 200), padded=False),
     "carlini-cifar": partial(stack, widths=(64, 64, POOL, 128, 128, POOL), dense=(256, 256), padded=False),
     "dat-holdout": partial(stack, widths=(128, 64, POOL, 64, 64, POOL), dense=(128,), padded=False),

@@ -15,11 +15,11 @@ from keyfold.core.search import Search
 from keyfold.core.threats import Threat
 from keyfold.data import Split
 from keyfold.defence import Ensemble
+from keyfold.defence.ensemble import THROUGH_THE_CURVE
 from keyfold.training.batches import Batch, Memory
 from keyfold.training.recipe import Adversarial
 
-_SPARSE_STEPS = 3
-_SPARSE_STEP_SIZE = 3.0
+_SPARSE_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,8 @@ class Online(Objective):
         super().__init__(model)
         self.settings, self.threats = settings, threats
         self.oracle = Oracle(model, device)
+        # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
+        self.oracle.view = model.views().get(THROUGH_THE_CURVE, self.oracle.view)
         self.memories = [Memory(count, model.shape, device) if settings.warm else None for _ in threats]
         self.steps = torch.tensor(settings.steps)
 
@@ -124,7 +126,7 @@ class Online(Objective):
             self.oracle, batch.images, Goal(batch.labels), threat, moment.generator, stop_early=False, start=start
         )
         steps = int(self.steps)
-        size = _SPARSE_STEP_SIZE if sparse else self.settings.step_size * unit
+        size = None if sparse else self.settings.step_size * unit
         PGD(max(steps, _SPARSE_STEPS * sparse), size).run(search)
         if memory:
             memory.store(batch, (search.best - batch.images) / unit)

@@ -138,7 +138,11 @@ class Recipe(Spec):
         # A user's network is often pretrained. A low rate keeps what it knows, but cannot make it robust.
         gentle = not built_in and not isinstance(self.examples, Adversarial)
         rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
+        norms = {parse_threat(threat).norm for threat in self.threats}
+        # A curve's steep parts are cheap to cross in L2, and training there learns to hide them from the attack.
+        tone = "l2" not in norms if self.layout.tone is None else self.layout.tone
         return self.but(
+            layout=self.layout.but(tone=tone),
             batch_size=batch,
             epochs=self.epochs or max(self.passes, enough),
             learning_rate=self.learning_rate or rate,
@@ -153,7 +157,9 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", examples=Adversarial(), passes=12, shift=None),
+        Recipe(
+            name="robust", layout=Layout(tone=None), examples=Adversarial(step_size=1.0), arch="tiled-32", passes=12
+        ),
     )
 }
 

@@ -135,7 +135,7 @@ def carry_out(
         model.members[number].load_state_dict(weights)
     _train_together(model, shared, seed, device)
     if layout.reject:
-        _calibrate(model, data.val, seed, device)
+        calibrate(model, data.val, seed, device)
     return model.eval()
 
 
@@ -169,7 +169,7 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
     layout = shared.course.recipe.layout
     with fenced_globals(derive_seed(job.seed, "weights"), torch.device("cpu")):
         network = network_for(layout, job.channel, shared.architecture, shared.shape, shared.classes)
-        front = Layout(filter=layout.filter, noise=layout.noise, aggregation="logits")
+        front = Layout(filter=layout.filter, noise=layout.noise, tone=layout.tone, aggregation="logits")
         model = Ensemble(front, shared.shape, shared.classes, [network])
     model.filter.load_state_dict(shared.filter)
     model.members[0].lens = layout.channels[job.channel].lens(shared.shape, job.channel_key, job.classifier)
@@ -225,7 +225,7 @@ def _train_together(model: Ensemble, shared: _Shared, seed: int, device: torch.d
             fit(name, part, _objective(model, stage, device), stage.course, derive_seed(seed, name), device)
 
 
-def _calibrate(model: Ensemble, val: Split, seed: int, device: torch.device) -> None:
+def calibrate(model: Ensemble, val: Split, seed: int, device: torch.device) -> None:
     """Set the threshold below which the layout's share of the clean validation images falls."""
     with torch.no_grad(), fenced_globals(derive_seed(seed, "reject"), device):
         support = torch.cat([model.support(images) for images in val.images.split(256)]).sort().values

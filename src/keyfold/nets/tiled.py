@@ -1,0 +1,39 @@
+"""The `robust` recipe's networks, which are built to make the gradient of the input cheap."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keyfold.nets.layers import Centre, Shape
+
+_LARGEST_MAP = 4
+
+
+class _Tiles(nn.Module):
+    """Stacks each 2×2 tile as planes. A strided first convolution sees as much, but its backward pass is far slower."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        tiles = F.pad(images, (0, width % 2, 0, height % 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+        return tiles.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+
+
+class _Flatten(nn.Module):
+    """Flattens maps in the order in which they lie in memory."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.movedim(1, -1).flatten(1)
+
+
+def tiled(shape: Shape, classes: int, *, width: int) -> nn.Module:
+    """One convolution over tiles, strided ones until the map is small, and a dense head."""
+    layers: list[nn.Module] = [Centre(), _Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.Hardswish()]
+    planes, height, across, stage = width, -(-shape[1] // 2), -(-shape[2] // 2), 0
+    while stage < 2 or max(height, across) > _LARGEST_MAP:
+        wider = min(2 * planes, 4 * width)
+        layers += [nn.Conv2d(planes, wider, 3, 2, 1), nn.Hardswish()]
+        planes, height, across, stage = wider, -(-height // 2), -(-across // 2), stage + 1
+    layers += [_Flatten(), nn.Linear(planes * height * across, 128), nn.Hardswish()]
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(*layers, nn.Linear(128, classes))
