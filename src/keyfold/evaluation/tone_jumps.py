@@ -15,7 +15,7 @@ from keyfold.core.tuning import Forward
 from keyfold.core.victim import Victim
 from keyfold.defence.tone import PIECES, ToneCurve
 
-_HALVINGS = 11
+_HALVINGS = 9
 _LOG_PRICES = (-12.0, 6.0)
 _VALUES_AT_ONCE = 1 << 14
 
@@ -62,12 +62,15 @@ class ToneJumps(Attack):
         gains = worth[..., None] * (self.curve(levels) - self.curve(origin)[..., None])
         costs = (levels - origin[..., None]).square()
         cheap, dear = (origin.new_full((len(origin),), price) for price in _LOG_PRICES)
-        best = origin
+        best = too_far = origin
         for _ in range(_HALVINGS):
             price = (cheap + dear) / 2
             profit, level = (gains - per_image(price.exp(), costs) * costs).max(-1)
             point = torch.where(profit > 0, levels[level], origin)
             fits = l2_size(point - origin) <= budget
-            best = torch.where(per_image(fits, point), point, best)
+            best, too_far = point.where(per_image(fits, point), best), too_far.where(per_image(fits, point), point)
             cheap, dear = torch.where(fits, cheap, price), torch.where(fits, price, dear)
-        return best
+        # Values that pay alike all jump at one price, so what is left of the budget goes to as many as it covers.
+        extra = ((too_far - origin).square() - (best - origin).square()).flatten(1).cumsum(1)
+        covered = extra <= budget**2 - l2_size(best - origin)[:, None].square()
+        return too_far.where(covered.view_as(best), best)

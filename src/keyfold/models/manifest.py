@@ -16,7 +16,7 @@ from keyfold.core.spec import Spec, explain
 from keyfold.data import Preprocessing
 from keyfold.training import Recipe
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 CHECKPOINTS = ".checkpoints"
 
@@ -28,7 +28,7 @@ _MOST_CLASSES = 100_000
 class Manifest(Spec):
     """What `manifest.json` holds. The recipe names the architecture; the weights' digest names their file."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     keyfold: str
     recipe: Recipe
     classes: tuple[str, ...] = Field(min_length=2, max_length=_MOST_CLASSES)

@@ -1,0 +1,103 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import keyfold as kf
+from keyfold.defence import Ensemble, Layout
+from keyfold.defence.ensemble import THROUGH_THE_CURVE
+from keyfold.defence.tone import PIECES, ToneCurve
+from keyfold.evaluation.tone_jumps import ToneJumps
+from keyfold.nets import architecture_for, build_network
+from keyfold.training import RECIPES
+
+
+def bent(curve, seed):
+    curve.steepness.data = torch.randn(PIECES, generator=torch.Generator().manual_seed(seed))
+    return curve
+
+
+def linear_model(weights, lead, rise):
+    """Two classes. The first leads by `lead` less `weights`·tones, and the curve rises only in its piece `rise`."""
+    head = nn.Linear(len(weights), 2)
+    head.weight.data, head.bias.data = torch.stack([0 * weights, weights]), torch.tensor([lead, 0.0])
+    model = Ensemble(Layout(tone=True), (1, 1, len(weights)), 2, [nn.Sequential(nn.Flatten(), head)])
+    model.members[0].tone.steepness.data[rise] = 10
+    return model.eval()
+
+
+def test_a_new_curve_changes_nothing():
+    values = torch.linspace(-0.1, 1.1, 307)
+    torch.testing.assert_close(ToneCurve()(values), values)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_curve_rises_from_0_to_1_in_straight_pieces(seed):
+    curve, values = bent(ToneCurve(), seed).requires_grad_(False), torch.linspace(0, 1, 1001)
+    knots = torch.linspace(0, 1, PIECES + 1)
+    np.testing.assert_allclose(curve(values), np.interp(values, knots, curve(knots)), atol=1e-5)
+    assert (curve(values).diff() > 0).all() and curve(knots[[0, -1]]).tolist() == pytest.approx([0, 1], abs=1e-5)
+
+
+def test_the_view_through_the_curve_keeps_the_logits_and_the_gradients_signs():
+    model = linear_model(torch.tensor([1.0, -2.0, 3.0]), 1.0, rise=10)
+    images = torch.tensor([0.05, 0.21, 0.9]).view(1, 1, 1, 3).requires_grad_()
+    own, through = model(images), model.views()[THROUGH_THE_CURVE].logits(images)
+    true, straight = (torch.autograd.grad(logits.diff().sum(), images)[0].flatten() for logits in (own, through))
+    assert torch.equal(own, through) and torch.equal(true.sign(), straight.sign())
+    torch.testing.assert_close(straight, torch.tensor([1.0, -2.0, 3.0]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_jumps_come_near_the_best_choice_of_pixels(seed):
+    generator = torch.Generator().manual_seed(seed)
+    weights, origin = torch.rand(12, generator=generator), 0.15 * torch.rand(1, 1, 1, 12, generator=generator)
+    model, budget = linear_model(weights, 100.0, rise=10), 0.4
+    choices = torch.tensor(list(itertools.product([False, True], repeat=12))).view(-1, 1, 1, 12)
+    points = torch.where(choices, 11 / PIECES, origin)
+    legal = points[(points - origin).flatten(1).norm(dim=1) <= budget]
+    found = kf.attack(model, origin, [0], kf.L2(budget), ToneJumps(model.members[0].tone, 3), stop_early=False)
+    gains = model(torch.cat([found.images, legal])).diff() - model(origin).diff()
+    assert found.distance <= budget and gains[0] > 0.85 * gains[1:].max()
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda images: model(images)])
+def test_the_audit_is_not_held_up_where_the_curve_is_flat(wrap):
+    # 22 black pixels must cross the rise, at a distance of 1.03. Spread over all 100, the budget does nothing.
+    model, images = linear_model(torch.linspace(1, 1.01, 100), 21.0, rise=10), torch.zeros(4, 1, 1, 100)
+    labels = torch.zeros(4, dtype=torch.long)
+    assert not kf.attack(model, images, labels, kf.L2(1.05), kf.attacks.PGD(random_start=False)).success.any()
+    report = kf.audit(wrap(model), (images, labels), kf.L2(1.05), attackers=["white_box"], effort="quick")
+    assert report.robust_accuracy["white_box"] == 0 and report.attacks[0].broken == 4
+    held = kf.audit(wrap(model), (images, labels), kf.L2(0.85), attackers=["white_box"], effort="quick")
+    assert held.robust_accuracy["white_box"] == 1
+
+
+@pytest.mark.parametrize(
+    ("threats", "asked", "expected"),
+    [
+        (["linf:0.1", "l0:3"], None, True),
+        (["linf:0.1", "l2:1"], None, False),
+        ("l2:1", True, True),
+        ("l0:1", False, False),
+    ],
+)
+def test_the_robust_recipe_has_a_curve_except_in_l2(threats, asked, expected):
+    recipe = RECIPES["robust"].but(threats=threats)
+    recipe = recipe if asked is None else recipe.but(layout=recipe.layout.but(tone=asked))
+    assert recipe.settled(1000, (1, 28, 28)).layout.tone is expected
+
+
+def test_training_flattens_the_curve_over_the_background(trained):
+    tone = trained("robust").members[0].tone
+    assert tone(torch.tensor(0.1)) < 0.05 and tone(torch.tensor(0.5)) > 0.6
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 30), (4, 65, 64)])
+def test_the_default_network_takes_any_size_and_sees_every_pixel(shape):
+    network = build_network(architecture_for(RECIPES["robust"].arch), shape, 5)
+    images = torch.rand(4, *shape, requires_grad=True)
+    logits = network(images)
+    assert logits.shape == (4, 5) and torch.autograd.grad(logits.sum(), images)[0].any(0).all()
