@@ -13,7 +13,7 @@ from keyfold.training import Adversarial
 from keyfold.training.trainer import plan_training
 
 THREATS = {"fashion": "linf:0.1", "mnist": "linf:0.3", "cifar": "linf:8/255"}
-UNTONED = kf.Recipe(name="robust", examples=Adversarial(step_size=0.5), passes=12, shift=None)
+UNTONED = kf.Recipe(name="robust", examples=Adversarial(step_size=0.5), passes=12, shift=1)
 """Adversarial training of a bare network, as users of any library bring one: the victim of the attacks' benchmarks."""
 
 

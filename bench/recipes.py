@@ -53,6 +53,7 @@ IDEAS = {
     "half the rate": {"learning_rate": 0.005},
     "12 epochs": {"epochs": 12},
     "12 epochs, shifts": {"epochs": 12, "shift": 1},
+    "12 epochs, shifts, TRADES": {"epochs": 12, "shift": 1} | attack(trades=3),
     "strength 0.5": {"strength": 0.5},
     "strength 1.1": {"strength": 1.1},
     "strength 1.25": {"strength": 1.25},

@@ -6,6 +6,7 @@ python -m bench.robust
 import argparse
 import math
 import re
+import time
 from collections import defaultdict
 from dataclasses import replace
 
@@ -25,8 +26,7 @@ EACH_NORM = ("linf:0.1", "l0:3", "the union")
 RUNS = {
     "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, *EACH_NORM[1:])),
     "MNIST": ("mnist", {}, EVERY_CHECK),
-    "CIFAR-10": ("cifar", {}, ("white-box", "among the tones")),
-    "CIFAR-10, long": ("cifar", {"arch": "tiled-64", "epochs": 12, "flip": True}, ("white-box", "among the tones")),
+    "CIFAR-10": ("cifar", {"epochs": 38}, ("white-box", "among the tones")),
     "500 images": ("fashion", {}, ("white-box",)),
     "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
     "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, EACH_NORM),
@@ -76,9 +76,10 @@ def measure(name, options):
     data, threat = few(data) if run.startswith("500") else data, parse_threat(THREATS[source])
     if check == "training":
         settings = {"threat": threat, "device": options.device} | changes
+        started = time.process_time()
         model, seconds = timed(lambda: kf.train(data, **settings), options.device)
         kf.save(model, folder, overwrite=True)
-        return {"seconds": seconds, "threads": torch.get_num_threads()}
+        return {"seconds": seconds, "processor": time.process_time() - started}
     model = kf.load(folder, device=options.device).requires_grad_(False)
     images, labels = (part.to(options.device) for part in data.test[: options.images])
     if check == "AutoAttack":
@@ -109,12 +110,12 @@ def main():
     lines = [
         [
             run,
-            round(row.get("seconds", 0)) or "",
+            *(round(row.get(one, 0)) or "" for one in ("seconds", "processor")),
             *(f"{row[one]:.1%}" if row.get(one) is not None else "" for one in figures),
         ]
         for run, row in runs.items()
     ]
-    print_table(["run", "training, s", *figures], lines)
+    print_table(["run", "training, s", "processor, s", *figures], lines)
 
 
 if __name__ == "__main__":

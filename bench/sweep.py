@@ -36,8 +36,8 @@ THREAT = "linf:1/255"
 
 # name: network, shape, classes, numbers of images
 CASES = {
-    "small": ("tiled-32", (1, 28, 28), 2, (1, 1000, 10_000)),
-    "classes": ("tiled-32", (3, 32, 32), 1000, (1000,)),
+    "small": ("tiled", (1, 28, 28), 2, (1, 1000, 10_000)),
+    "classes": ("tiled", (3, 32, 32), 1000, (1000,)),
     "ResNet": ("resnet18", (3, 224, 224), 1000, (1, 16)),
     "ViT": ("vit", (3, 224, 224), 1000, (1, 16)),
 }

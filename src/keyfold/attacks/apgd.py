@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
-from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience
@@ -37,9 +36,7 @@ class APGD(Attack):
     norms = ("linf", "l2")
 
     def run(self, search: Search) -> None:
-        aims: list[Tensor | None] = [search.goal.targets]
-        if self.loss != "ce" and search.goal.targets is None:
-            aims = list(search.goal.rivals(search.oracle.logits(search.origin), self.candidates).T)
+        aims = [search.goal.targets] if self.loss == "ce" else search.aims(self.candidates)
         for restart in range(self.restarts):
             for aim in aims:
                 rows = search.begin()

@@ -35,15 +35,14 @@ class FAB(Attack):
 
     def run(self, search: Search) -> None:
         threat, targets = search.threat, search.goal.targets
-        rivals = search.goal.rivals(search.oracle.logits(search.origin), self.candidates).T
-        for aim in rivals if targets is None else [targets]:
+        for aim in search.aims(self.candidates):
             rows = search.begin()
             rows.point, rows.aim = search.origin, search.active(aim)
             for step in range(self.steps if len(search) else 0):
                 goal = Goal(search.goal.labels, rows.aim)
                 probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.
-                past = 1e-4 * torch.where(search.nearest.isfinite(), 1, 1.2**step).clamp(max=1e4) * probe.logits.std(1)
+                past = 1e-4 * torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50)) * probe.logits.std(1)
                 gap = past - probe.loss
                 home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)
                 here = _onto_plane(threat, rows.point, probe.gradient, gap)

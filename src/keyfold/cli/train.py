@@ -23,7 +23,7 @@ def train(
     ] = None,
     arch: Annotated[
         str | None,
-        Option(help="tiled-16, tiled-32, compact, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
+        Option(help="tiled, tiled-64, compact, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
     ] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="By default it follows the recipe and the size of the data.")

@@ -190,6 +190,10 @@ class Oracle:
         hits = [goal.met(self.respond(images, plain=plain).labels) for _ in range(draws if self.randomised else 1)]
         return torch.stack(hits).float().mean(0)
 
+    def right_rate(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Return the share of draws on which each image gets its label. A rejection is a miss."""
+        return self.hit_rate(images, Goal(labels, labels), plain=True)
+
     def logits(self, images: Tensor) -> Tensor:
         """Return the view's N×K logits, without a gradient."""
         view = self._granted_view()

@@ -103,6 +103,12 @@ class Search:
         """In a minimal search, the distance of each active image's nearest success, or infinity."""
         return self.active(self._cost)
 
+    def aims(self, count: int) -> list[Tensor]:
+        """Return the classes to aim the shard's images at in turn: the targets, or the `count` likeliest wrong ones."""
+        if self._goal.targets is not None:
+            return [self._goal.targets]
+        return list(self._goal.rivals(self.oracle.logits(self.images), count).T)
+
     def rand(self, *shape: int) -> Tensor:
         """Return uniform numbers in [0, 1)."""
         return torch.rand(shape, generator=self.generator, device=self.images.device)

@@ -84,7 +84,7 @@ class Ensemble(Victim):
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
     def views(self) -> dict[str, View]:
-        """Besides the aggregate: through the filter's jumps or the curve's flats, and with the networks weighed otherwise.
+        """Besides the aggregate: through the filter or the curve, and with the networks weighed otherwise.
 
         A view runs every network that a query could draw, which is the exact mean over the draws.
         """

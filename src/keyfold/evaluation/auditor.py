@@ -16,6 +16,7 @@ from keyfold.core.files import PathLike
 from keyfold.core.images import to_float
 from keyfold.core.oracle import SAMPLE, Access
 from keyfold.core.progress import note, progress
+from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import Model, as_victim
 from keyfold.data import Split
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
@@ -24,13 +25,13 @@ from keyfold.evaluation.shards import Brief, ShardResult, audit_shard
 from keyfold.evaluation.subject import Subject, holds_key, meet
 from keyfold.evaluation.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
 from keyfold.evaluation.tally import tally
+from keyfold.evaluation.white_box import LATE_SHARE
 from keyfold.models.identity import digest_of
 from keyfold.training import Classifier
 from keyfold.training.recipe import Threats, budgeted
 from keyfold.workers import spread
 
 _LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
-_MASKED_SHARE = 0.02
 _ORDER = ("white_box", "transfer", "label_queries", "score_queries", "without_key")
 
 
@@ -118,7 +119,8 @@ def _name_of(model: Model) -> str:
 def _unpictured(subject: Subject, given: Surrogates) -> tuple[str, ...]:
     """Return the attackers whose examples would show something of a user's key."""
     sample = to_float(subject.data.test.images[:SAMPLE].to(subject.device))
-    borrowed = any(holds_key(as_victim(surrogate, sample)) for surrogate in given)
+    with fenced_globals(0, subject.device):
+        borrowed = any(holds_key(as_victim(surrogate, sample)) for surrogate in given)
     return ("white_box",) * subject.keyed + ("transfer", "without_key") * borrowed
 
 
@@ -143,7 +145,7 @@ def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | No
     shards = {first: test[first : first + size] for first in range(0, len(test), size)}
     results = _run_missing(name, brief, shards, _checkpoints(brief, subject, folder))
     # Masking is the model's, so where it has cost one shard much, those that saw no sign of it must escalate too.
-    if any(result.doubts.get("escalated", 0) > _MASKED_SHARE * len(result.right) for result in results.values()):
+    if any(result.doubts.get("escalated", 0) > LATE_SHARE * len(result.right) for result in results.values()):
         brief = replace(brief, masked=True)
         calm = {first: shards[first] for first, result in results.items() if "escalated" not in result.doubts}
         results |= _run_missing(name, brief, calm, _checkpoints(brief, subject, folder)) if calm else {}

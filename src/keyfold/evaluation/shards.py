@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from keyfold.core.images import to_float, to_uint8
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import VERDICT_DRAWS, Oracle, consult
+from keyfold.core.oracle import consult
 from keyfold.core.seeds import derive_seed, seed_globals
 from keyfold.core.threats import TINY, Threat
 from keyfold.core.victim import Model
@@ -82,11 +82,6 @@ class ShardResult(BaseModel):
     pictures: list[Picture]
 
 
-def rightly_classified(oracle: Oracle, images: Tensor, labels: Tensor) -> Tensor:
-    """Return the share of draws on which each image gets its label. A rejection is a miss."""
-    return oracle.hit_rate(images, Goal(labels, labels), VERDICT_DRAWS, plain=True)
-
-
 def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) -> ShardResult:
     """Run every attacker under every threat on a shard, given with the number of its first image."""
     first, split = shard
@@ -96,7 +91,7 @@ def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) ->
     doubts: Counter[str] = Counter()
     with consult(brief.model, split.images, seed) as oracle:
         images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
-        right = rightly_classified(oracle, images, labels)
+        right = oracle.right_rate(images, labels)
         for threat in brief.threats:
             trial = Trial(oracle, images, labels, right, threat, brief.effort, derive_seed(seed, str(threat)))
             white_box = _attack(brief, trial)

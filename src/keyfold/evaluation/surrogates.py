@@ -53,9 +53,7 @@ def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | Non
 
     def accuracy(one: Model) -> float:
         with consult(one, images, tune=False) as oracle:
-            return float(
-                (oracle.respond(to_float(images.to(oracle.device))).labels.cpu() == labels.cpu()).float().mean()
-            )
+            return float(oracle.right_rate(to_float(images.to(oracle.device)), labels.to(oracle.device)).mean())
 
     own, best, chance = accuracy(model), max(map(accuracy, surrogates)), 1 / len(data.classes)
     if best - chance >= _LEAST_SKILL * (own - chance):

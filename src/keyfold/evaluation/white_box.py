@@ -17,10 +17,11 @@ from keyfold.evaluation.trial import Trial
 from keyfold.training.objectives import scaled
 
 CURVE_IMAGES = 100
+LATE_SHARE = 0.02
+"""If a late stage breaks more than this share of the images, the earlier ones cannot be trusted."""
 
 _NAME = "white_box"
 _LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
-_LATE_SHARE = 0.02
 _CLEARLY_MORE = 1.25
 
 
@@ -33,6 +34,8 @@ class WhiteBox:
         self.logits = trial.oracle.logits(trial.images)
         self.first_margin = Goal(trial.labels).margin(self.logits)
         self.sparse = trial.threat.norm == "l0"
+        curve = curve_of(trial.oracle.victim)
+        self.jumps = ToneJumps(curve, self.effort.short) if curve and trial.threat.norm == "l2" else None
 
     @property
     def standing(self) -> Tensor:
@@ -41,8 +44,8 @@ class WhiteBox:
     def run(self) -> None:
         """Fill the trial's white-box ledger."""
         trial = self.trial
-        if trial.threat.norm == "l2" and self.routes and (curve := curve_of(trial.oracle.victim)):
-            self._strike(ToneJumps(curve, self.effort.short), self.standing, next(iter(self.routes)), self.routes)
+        if self.jumps and self.routes:
+            self._strike(self.jumps, self.standing, next(iter(self.routes)), self.routes)
         self._cascade(self.routes)
         standing = self.standing
         if not standing.any() or not trial.threat.radius:
@@ -92,7 +95,7 @@ class WhiteBox:
             if not late:
                 return
             # Many late breaks show a rough loss, on which a wide margin is no sign of safety.
-            close *= 4 if late > _LATE_SHARE * before else 1
+            close *= 4 if late > LATE_SHARE * before else 1
 
     def _gap(self) -> Tensor:
         """Return the margin that is left, as a share of the margin that the attacks took away."""
@@ -108,7 +111,7 @@ class WhiteBox:
         broken += sum(self._strike(FAB(2 * effort.short, 1), self._checked(), via, routes) for via in routes)
         if not broken:
             return
-        many = broken > _LATE_SHARE * tried
+        many = broken > LATE_SHARE * tried
         marks = self.standing if many else self._close_calls(2 * effort.close)
         for via in routes:
             for targets in (None, *Goal(self.trial.labels).rivals(self.logits, effort.rivals).T):
@@ -186,7 +189,7 @@ class WhiteBox:
             return
         routes = self._unmasked()
         self._cascade(routes)
-        if before - int(self.standing.sum()) > _LATE_SHARE * before or not self.routes:
+        if before - int(self.standing.sum()) > LATE_SHARE * before or not self.routes:
             self.routes = routes | self.routes
         self._query(self.standing, self.effort.queries * 5 // 2)
         self._query(self.standing & self._close_calls(self.effort.close), self.effort.queries, warm=True)
@@ -211,5 +214,5 @@ class WhiteBox:
         broken = torch.zeros_like(marks)
         if marks.any():
             route = next(iter(self.routes.values()))
-            broken[marks] = self.trial.attempt(self._opening(), marks, route, threat=threat)[1] > 0.5
+            broken[marks] = self.trial.attempt(self.jumps or self._opening(), marks, route, threat=threat)[1] > 0.5
         return broken

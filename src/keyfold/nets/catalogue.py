@@ -31,6 +31,7 @@ ARCHITECTURES: dict[str, Factory] = {
     "tiny": partial(compact, width=16, depth=1),
     "compact": partial(compact, width=32, depth=2),
     "wide": partial(compact, width=64, depth=2),
+    "tiled": tiled,
     "tiled-16": partial(tiled, width=16),
     "tiled-32": partial(tiled, width=32),
     "tiled-64": partial(tiled, width=64),

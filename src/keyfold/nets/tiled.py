@@ -24,8 +24,12 @@ class _Flatten(nn.Module):
         return maps.movedim(1, -1).flatten(1)
 
 
-def tiled(shape: Shape, classes: int, *, width: int) -> nn.Module:
-    """One convolution over tiles, strided ones until the map is small, and a dense head."""
+def tiled(shape: Shape, classes: int, *, width: int | None = None) -> nn.Module:
+    """One convolution over tiles, strided ones until the map is small, and a dense head.
+
+    By default grey images get a `width` of 16, past which they gain little, and others 32.
+    """
+    width = width or (16 if shape[0] == 1 else 32)
     layers: list[nn.Module] = [Centre(), _Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.Hardswish()]
     planes, height, across, stage = width, -(-shape[1] // 2), -(-shape[2] // 2), 0
     while stage < 2 or max(height, across) > _LARGEST_MAP:

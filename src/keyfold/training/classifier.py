@@ -60,5 +60,6 @@ class Classifier(Ensemble):
         if not len(images):
             return Response(torch.zeros(0, dtype=torch.long), torch.zeros(0, self.class_count))
         with consult(self, images, fresh_seed(), tune=len(images) > 64) as oracle:
-            parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(batch_size)]
+            size = min(batch_size, oracle.chunk)
+            parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
         return Response(*(torch.cat(values).cpu() for values in zip(*parts, strict=True)))

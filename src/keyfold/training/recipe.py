@@ -21,6 +21,7 @@ _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
 _OWN_NETWORK_RATE = 0.1
 _FEWEST_STEPS = 600
 _MOST_EPOCHS = 60
+_EPOCHS_WITHOUT_OVERFITTING = 4
 
 
 def budgeted(threats: Threats) -> tuple[Threat, ...]:
@@ -138,15 +139,17 @@ class Recipe(Spec):
         # A user's network is often pretrained. A low rate keeps what it knows, but cannot make it robust.
         gentle = not built_in and not isinstance(self.examples, Adversarial)
         rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
+        epochs = self.epochs or max(self.passes, enough)
+        shift = min(shape[1:]) // 24 if epochs > _EPOCHS_WITHOUT_OVERFITTING else 0
         norms = {parse_threat(threat).norm for threat in self.threats}
         # A curve's steep parts are cheap to cross in L2, and training there learns to hide them from the attack.
         tone = "l2" not in norms if self.layout.tone is None else self.layout.tone
         return self.but(
             layout=self.layout.but(tone=tone),
             batch_size=batch,
-            epochs=self.epochs or max(self.passes, enough),
+            epochs=epochs,
             learning_rate=self.learning_rate or rate,
-            shift=min(shape[1:]) // 24 if self.shift is None else self.shift,
+            shift=shift if self.shift is None else self.shift,
         )
 
 
@@ -158,7 +161,12 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
         Recipe(
-            name="robust", layout=Layout(tone=None), examples=Adversarial(step_size=1.0), arch="tiled-32", passes=12
+            name="robust",
+            layout=Layout(tone=None),
+            examples=Adversarial(step_size=1.0),
+            arch="tiled",
+            passes=12,
+            shift=None,
         ),
     )
 }
