@@ -20,17 +20,16 @@ from keyfold.core.threats import parse_threat
 
 BOTH = ["linf:0.1", "l0:3"]
 EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
-EACH_NORM = ("linf:0.1", "l0:3", "the union")
 
 # name: data, changes to the recipe, what is measured after training
 RUNS = {
-    "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, *EACH_NORM[1:])),
+    "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, "the union")),
     "MNIST": ("mnist", {}, EVERY_CHECK),
     "CIFAR-10": ("cifar", {"epochs": 38}, ("white-box", "among the tones")),
     "500 images": ("fashion", {}, ("white-box",)),
     "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
-    "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, EACH_NORM),
-    "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, EACH_NORM),
+    "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
+    "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, ("the union",)),
     "GPU: ResNet18": (
         "cifar",
         {"arch": "resnet18-silu", "epochs": 40, "batch_size": 512, "flip": True},
@@ -88,10 +87,10 @@ def measure(name, options):
         return {check: float(survive_autoattack(model, images / 255, labels, threat).float().mean())}
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
-    if check in EACH_NORM:
-        threats = BOTH if check == "the union" else check
-        report = kf.audit(model, data, threats, limit=options.images, attackers=["white_box"])
-        return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]}
+    if check == "the union":
+        report = kf.audit(model, data, BOTH, limit=options.images, attackers=["white_box"])
+        alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
+        return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]} | alone
     report = kf.audit(model, data, limit=options.images, attackers=["white_box"] if check == "white-box" else None)
     return {"clean": report.clean_accuracy} | report.robust_accuracy
 
@@ -106,7 +105,7 @@ def main():
     for names in ([f"{run}: training" for run in RUNS], [f"{run}: {one}" for run in RUNS for one in RUNS[run][2]]):
         for row in jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options):
             runs[row["name"].rpartition(": ")[0]] |= row
-    figures = ["clean", "without_key", "white_box", *EVERY_CHECK[1:], *EACH_NORM]
+    figures = ["clean", "without_key", "white_box", *EVERY_CHECK[1:], *BOTH, "the union"]
     lines = [
         [
             run,

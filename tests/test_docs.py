@@ -1,5 +1,7 @@
 """The manual's Python examples run, and its links and commands exist."""
 
+import importlib
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -39,3 +41,15 @@ def test_the_commands_have_the_options_shown(page):
             option for parameter in commands[name].params for option in (*parameter.opts, *parameter.secondary_opts)
         }
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known | {"--help"}, line
+
+
+@pytest.mark.parametrize(
+    "package", ["keyfold", "keyfold.attacks", "keyfold.data", "keyfold.defence", "keyfold.training"]
+)
+def test_every_public_name_has_a_docstring(package):
+    module = importlib.import_module(package)
+    public = [value for name in module.__all__ if callable(value := getattr(module, name))]
+    assert public and not [value for value in public if not value.__doc__]
+    methods = [(kind, name) for kind in filter(inspect.isclass, public) for name in vars(kind) if name[0] != "_"]
+    routines = {f"{kind.__name__}.{name}": getattr(kind, name) for kind, name in methods if name != "model_post_init"}
+    assert not [name for name, value in routines.items() if inspect.isroutine(value) and not inspect.getdoc(value)]

@@ -143,6 +143,17 @@ def test_muon_moves_every_singular_value_near_one():
     assert values.min() > 0.6 and values.max() < 1.3
 
 
+@pytest.mark.parametrize("rank", [1, 5, 32])
+def test_muon_matches_the_plain_iteration_also_on_a_gradient_of_low_rank(rank):
+    generator = torch.Generator().manual_seed(rank)
+    matrix = torch.randn(32, rank, generator=generator) @ torch.randn(rank, 300, generator=generator)
+    plain = matrix.double() / matrix.norm()
+    for _ in range(4):
+        gram = plain @ plain.T
+        plain = 3.4445 * plain - 4.7750 * gram @ plain + 2.0315 * gram @ gram @ plain
+    torch.testing.assert_close(orthogonalised(matrix), plain.float(), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -1,5 +1,6 @@
 """Block 1: pre-filters, which move an image back towards natural ones. They hold no secret."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -118,7 +119,13 @@ def seen_through(filter: nn.Module, images: Tensor) -> Tensor:
     return straight_through(filter(images.detach()), images)
 
 
-class NoFilter(Spec):
+class _Filter(Spec):
+    @abstractmethod
+    def build(self, shape: Shape) -> nn.Module:
+        """Return the module that filters N×C×H×W images in [0, 1], whose C×H×W is `shape`."""
+
+
+class NoFilter(_Filter):
     """Leaves images as they are."""
 
     kind: Literal["none"] = "none"
@@ -127,7 +134,7 @@ class NoFilter(Spec):
         return nn.Identity()
 
 
-class Outliers(Spec):
+class Outliers(_Filter):
     """The paper's rule: a value more than `threshold` from its 3×3 median becomes the mean of its neighbours."""
 
     kind: Literal["outliers"] = "outliers"
@@ -137,7 +144,7 @@ class Outliers(Spec):
         return _Outliers(shape, self.threshold)
 
 
-class Median(Spec):
+class Median(_Filter):
     """Each value becomes the median of its 3×3 window."""
 
     kind: Literal["median"] = "median"
@@ -146,7 +153,7 @@ class Median(Spec):
         return _Median(shape)
 
 
-class LocalMean(Spec):
+class LocalMean(_Filter):
     """Each value becomes the mean of its 3×3 window."""
 
     kind: Literal["mean"] = "mean"
@@ -155,7 +162,7 @@ class LocalMean(Spec):
         return _LocalMean(shape)
 
 
-class Autoencoder(Spec):
+class Autoencoder(_Filter):
     """A small network, trained first for `epochs`, to undo Gaussian noise of deviation `noise` in pixel units."""
 
     kind: Literal["autoencoder"] = "autoencoder"
@@ -167,7 +174,7 @@ class Autoencoder(Spec):
         return _Autoencoder(shape[0], self.width)
 
 
-class Custom(Spec):
+class Custom(_Filter):
     """Any `function` from N×C×H×W images to the same, such as BM3D. Gradients pass it straight through.
 
     A bundle stores no code, so the function is passed again on loading: `load(path, filter=function)`.

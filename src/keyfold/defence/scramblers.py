@@ -1,5 +1,6 @@
 """Block 3: keyed processing of the coefficients. One mask serves all colour planes, and no mask is ever saved."""
 
+from abc import abstractmethod
 from typing import Annotated, Literal
 
 import torch
@@ -40,6 +41,10 @@ class _Reorder(_Masked):
 class _Banded(Spec):
     bands: str = Field(default="LVHD", pattern="^[LVHD]{1,4}$")
     """The quadrants that it acts on: L top left, V bottom left, H top right, D bottom right."""
+
+    @abstractmethod
+    def build(self, size: Size, key: Key) -> nn.Module:
+        """Return the module that changes …×H×W coefficients, whose H×W is `size`, as `key` says."""
 
     def region(self, size: Size) -> Tensor:
         """Mark the H×W coefficients that it may change, as far as someone without the key can tell."""

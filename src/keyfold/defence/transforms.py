@@ -76,6 +76,7 @@ class _Transform(Spec):
         return torch.eye(length, dtype=torch.float64)
 
     def build(self, height: int, width: int, key: Key) -> Basis:
+        """Return the module that transforms images of `height`×`width` pixels."""
         return self.basis(self.matrix(height, key.derive("down")), self.matrix(width, key.derive("across")))
 
 

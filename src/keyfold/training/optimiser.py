@@ -3,6 +3,7 @@
 It calls PyTorch's functional optimisers: their classes import the compiler, which adds seconds to every run.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from keyfold.core.checkpoints import Tensors
-from keyfold.core.tuning import has_fast_bfloat16
 from keyfold.training.recipe import Recipe
 
 _WARM_UP = 0.1
@@ -26,13 +26,15 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """Return an M×N matrix with every singular value moved close to 1."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
+    # Each Newton–Schulz step multiplies from the left by a polynomial in the Gram matrix, so all run on M×M matrices.
     matrix = matrix / (matrix.norm() + 1e-12)
-    matrix = matrix.bfloat16() if has_fast_bfloat16(matrix.device) else matrix
-    linear, cubic, quintic = _NEWTON_SCHULZ
+    gram, (linear, cubic, quintic) = matrix @ matrix.T, _NEWTON_SCHULZ
+    factors: list[Tensor] = []
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic))
+        factors[-1].diagonal().add_(linear)
+    return functools.reduce(torch.matmul, factors) @ matrix
 
 
 class Optimiser:
