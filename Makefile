@@ -29,6 +29,8 @@ bench: $(PEERS)/ready
 	$(BENCH) bench.attacks $(DATA) --models grey --attacks fgsm pgd-linf deepfool-l2 --batches 1 2000
 	$(BENCH) bench.audit $(DATA)
 	$(BENCH) bench.audit_checks $(DATA)
+	$(BENCH) bench.trainers $(DATA)
+	$(BENCH) bench.sweep
 
 GPU = $(DATA) --device cuda --out bench/.cache/gpu.jsonl
 
@@ -37,7 +39,7 @@ gpu: $(PEERS)/ready
 	$(BENCH) bench.overhead --device cuda
 	$(BENCH) bench.attacks $(GPU) --models colour-robust --attacks pgd-linf apgd-linf --batches 2000
 	$(BENCH) bench.audit $(GPU) --only 'colour, Linf' --images 1000
-	$(BENCH) bench.robust $(GPU) --only ResNet18
+	$(BENCH) bench.robust $(GPU) --only GPU
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -87,6 +87,7 @@ def main():
         ("robust", robust.but(arch="resnet18"), (3, 96, 96), 32),
         ("kda", kda, grey, 128),
         ("kda", kda, grey, 1),
+        ("kda, Adam", kda.but(optimiser="adam"), grey, 128),
         ("kda", kda.but(arch="carlini-cifar"), colour, 32),
     ]
     cases += [(f"kda, filter {one.kind}", kda.but(layout=kda.layout.but(filter=one)), grey, 128) for one in FILTERS]

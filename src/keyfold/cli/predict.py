@@ -28,10 +28,6 @@ def predict(
     arch: options.ArchAgain = None,
 ) -> None:
     """Classify image files."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from keyfold.core.errors import require
     from keyfold.core.images import REJECTED
     from keyfold.core.progress import show_progress
@@ -59,8 +55,18 @@ def predict(
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
     else:
-        table = Table("image", "label", "confidence", box=None, pad_edge=False)
-        for row in rows:
-            label = "(rejected)" if row["label"] is None else row["label"]
-            table.add_row(Text(str(row["path"]), overflow="fold"), Text(str(label)), f"{row['confidence']:.0%}")
-        Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+        _print_table(rows)
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    """Line up the columns. A `rich` table would take 25 times as long as the predictions."""
+    from rich.cells import cell_len, set_cell_size
+    from rich.control import strip_control_codes
+
+    lines = [("image", "label", "confidence")] + [
+        (row["path"], "(rejected)" if row["label"] is None else row["label"], f"{row['confidence']:.0%}")
+        for row in rows
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(set_cell_size, map(strip_control_codes, line), widths)).rstrip())

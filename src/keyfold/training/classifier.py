@@ -14,6 +14,8 @@ from keyfold.defence import Ensemble, Key, Layout
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
 from keyfold.training.recipe import Recipe
 
+_TOO_FEW_TO_STUDY = 16
+
 
 def network_for(layout: Layout, channel: int, architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
     """Return a new network for one channel: the one that the channel names, or else the recipe's."""
@@ -59,6 +61,18 @@ class Classifier(Ensemble):
         images = check_images(images)
         if not len(images):
             return Response(torch.zeros(0, dtype=torch.long), torch.zeros(0, self.class_count))
+        if len(images) <= min(batch_size, _TOO_FEW_TO_STUDY):
+            device = self.threshold.device
+            with (
+                torch.no_grad(),
+                self.evaluating(),
+                fenced_globals(fresh_seed(), device),
+                torch.autocast(device.type, enabled=False),
+            ):
+                labels, scores = self.respond(images)
+            # The study says what is wrong with scores that are not finite.
+            if scores is not None and scores.isfinite().all():
+                return Response(labels.cpu(), scores.cpu())
         with consult(self, images, fresh_seed(), tune=len(images) > 64) as oracle:
             size = min(batch_size, oracle.chunk)
             parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
