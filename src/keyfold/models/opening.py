@@ -19,7 +19,7 @@ from keyfold.models.architecture import Architecture, is_architecture
 from keyfold.models.bundle import load, read_manifest
 from keyfold.models.network import check_statistics, saved_statistics
 from keyfold.models.onnx_models import OnnxModel
-from keyfold.models.remote import open_remote
+from keyfold.models.remote import RemoteModel
 from keyfold.models.weights import SUFFIXES
 from keyfold.nets import ARCHITECTURES, architecture_for
 from keyfold.training import Classifier
@@ -59,7 +59,8 @@ def open_model(
     """
     if spec.lower().startswith(("http://", "https://")):
         _refuse("a URL", "names a running server", key=key, weights=weights, arch=arch, mean=mean, std=std)
-        return open_remote(spec)
+        server = RemoteModel(spec)
+        return Opened(server, server.url, server.metadata.preprocessing, server.metadata.classes)
     path = Path(spec).expanduser()
     if is_architecture(spec) and not path.is_dir():
         _refuse(spec, "is not a bundle", key=key, arch=arch)

@@ -30,8 +30,6 @@ from keyfold.models.protocol import (
 if TYPE_CHECKING:
     import httpx
 
-    from keyfold.models.opening import Opened
-
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _TIMEOUT_SECONDS = 120
@@ -171,11 +169,3 @@ def _reason(reply: "httpx.Response") -> str:
     except ValidationError:
         return f"status {reply.status_code}"
     return "".join(filter(str.isprintable, detail[:300]))
-
-
-def open_remote(url: str) -> "Opened":
-    """Open the model that `keyfold serve` offers at `url`."""
-    from keyfold.models.opening import Opened  # That module imports this one.
-
-    model = RemoteModel(url)
-    return Opened(model, model.url, model.metadata.preprocessing, model.metadata.classes)
