@@ -44,15 +44,11 @@ class Preprocessing(BaseModel):
             raise DataError(f"image files give 1 or 3 channels, but the model takes {self.channels}: pass arrays")
         return pixels.Target(**self.model_dump())
 
-    def decode(
-        self, source: PathLike | bytes, name: str | None = None, *, max_pixels: int = pixels.MAX_PIXELS
-    ) -> Tensor:
-        """Return an image file, given by path or content, as uint8 C×H×W. A `DataError` calls it `name`."""
+    def decode(self, source: PathLike | bytes) -> Tensor:
+        """Return an image file, given by path or content, as uint8 C×H×W."""
         item = source if isinstance(source, bytes) else os.fspath(source)
         try:
-            _, content = pixels.read(item, self.target(), max_pixels)
+            _, content = pixels.read(item, self.target())
         except pixels.Unreadable as error:
-            raise DataError(
-                f"cannot read {name or (item if isinstance(item, str) else 'the image')}: {error}"
-            ) from None
+            raise DataError(f"cannot read {item if isinstance(item, str) else 'the image'}: {error}") from None
         return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(self.shape)
