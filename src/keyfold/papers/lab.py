@@ -20,7 +20,7 @@ from keyfold.core.checkpoints import Checkpoints, Tensors
 from keyfold.core.images import to_float
 from keyfold.core.progress import note
 from keyfold.core.seeds import derive_seed
-from keyfold.core.threats import Threat
+from keyfold.core.threats import Threat, l2_size
 from keyfold.data import Data, Split
 from keyfold.defence import Ensemble, Key
 from keyfold.models.identity import digest_of
@@ -57,7 +57,7 @@ class Attacked:
     @property
     def sizes(self) -> Tensor:
         """The L2 norm of each of the N changes."""
-        return (self.images - self.clean).flatten(1).square().sum(1).sqrt()
+        return l2_size(self.images - self.clean)
 
 
 def percent(marks: Tensor) -> float:
