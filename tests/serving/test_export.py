@@ -51,6 +51,13 @@ def test_every_block_agrees_with_pytorch_at_any_batch_size(layout, tmp_path):
     assert len(set(labels)) > 1 and (labels == kf.REJECTED).sum() == (31 if layout.reject else 0)
 
 
+def test_a_tone_curve_and_tiles_agree_with_pytorch(tmp_path):
+    model = untrained(Layout(tone=True), "tiled-16", SHAPE)
+    model.members[0].tone.steepness.data.normal_(generator=torch.Generator().manual_seed(0))
+    export_onnx(model, tmp_path / "model.onnx")
+    assert_agrees(model, tmp_path / "model.onnx")
+
+
 def test_the_command_writes_a_private_file_and_says_why(tmp_path, capsys):
     model, file = untrained(Layout.kda(1), "tiny", SHAPE), tmp_path / "model.onnx"
     kf.save(model, tmp_path / "model")
