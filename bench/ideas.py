@@ -107,5 +107,5 @@ def diversify(model, data, device):
     recipe = model.recipe.but(epochs=1, learning_rate=0.002)
     course = Course(recipe, data.train[: len(data.train) // 3], data.val[:0], Checkpoints())
     threats, device = [parse_threat(threat) for threat in recipe.threats], torch.device(device)
-    objective = Diverse(model, Adversarial(steps=2, warm=False, step_size=1.0, ramp=0), threats, 0, device)
+    objective = Diverse(model, Adversarial(steps=2, warm=False, ramp=0), threats, 0, device)
     fit("the diversity", model, objective, course, 0, device)

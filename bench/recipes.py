@@ -18,7 +18,7 @@ from keyfold.defence import Layout
 from keyfold.nets.catalogue import ARCHITECTURES
 from keyfold.training import Adversarial, objectives
 
-BASE = kf.Recipe(layout=Layout(tone=True), examples=Adversarial(step_size=1.0), arch="tiled-16", epochs=4)
+BASE = kf.Recipe(layout=Layout(tone=True), examples=Adversarial(), arch="tiled-16", epochs=4)
 
 
 def attack(**changes):

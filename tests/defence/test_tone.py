@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 import keyfold as kf
+from keyfold.attacks.tone_jumps import ToneJumps
+from keyfold.core.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.defence import Ensemble, Layout
-from keyfold.defence.ensemble import THROUGH_THE_CURVE
-from keyfold.defence.tone import PIECES, ToneCurve
-from keyfold.evaluation.tone_jumps import ToneJumps
 from keyfold.nets import architecture_for, build_network
-from keyfold.training import RECIPES
+from keyfold.training import RECIPES, recipe_for
 
 
 def bent(curve, seed):
@@ -58,19 +57,21 @@ def test_jumps_come_near_the_best_choice_of_pixels(seed):
     choices = torch.tensor(list(itertools.product([False, True], repeat=12))).view(-1, 1, 1, 12)
     points = torch.where(choices, 11 / PIECES, origin)
     legal = points[(points - origin).flatten(1).norm(dim=1) <= budget]
-    found = kf.attack(model, origin, [0], kf.L2(budget), ToneJumps(model.members[0].tone, 3), stop_early=False)
+    found = kf.attack(model, origin, [0], kf.L2(budget), ToneJumps(3), stop_early=False)
     gains = model(torch.cat([found.images, legal])).diff() - model(origin).diff()
     assert found.distance <= budget and gains[0] > 0.85 * gains[1:].max()
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda images: model(images)])
-def test_the_audit_is_not_held_up_where_the_curve_is_flat(wrap):
+def test_attacks_are_not_held_up_where_the_curve_is_flat(wrap):
     # 22 black pixels must cross the rise, at a distance of 1.03. Spread over all 100, the budget does nothing.
     model, images = linear_model(torch.linspace(1, 1.01, 100), 21.0, rise=10), torch.zeros(4, 1, 1, 100)
     labels = torch.zeros(4, dtype=torch.long)
-    assert not kf.attack(model, images, labels, kf.L2(1.05), kf.attacks.PGD(random_start=False)).success.any()
-    report = kf.audit(wrap(model), (images, labels), kf.L2(1.05), attackers=["white_box"], effort="quick")
-    assert report.robust_accuracy["white_box"] == 0 and report.attacks[0].broken == 4
+    assert not kf.attack(model, images, labels, kf.L2(1.05), "ifgsm").success.any()
+    assert kf.attack(wrap(model), images, labels, kf.L2(1.05)).success.all()
+    for attacker in ("white_box", "transfer"):
+        options = {"attackers": [attacker], "effort": "quick", "surrogates": [wrap(model)]}
+        assert kf.audit(wrap(model), (images, labels), kf.L2(1.05), **options).robust_accuracy[attacker] == 0
     held = kf.audit(wrap(model), (images, labels), kf.L2(0.85), attackers=["white_box"], effort="quick")
     assert held.robust_accuracy["white_box"] == 1
 
@@ -85,9 +86,13 @@ def test_the_audit_is_not_held_up_where_the_curve_is_flat(wrap):
     ],
 )
 def test_the_robust_recipe_has_a_curve_except_in_l2(threats, asked, expected):
-    recipe = RECIPES["robust"].but(threats=threats)
-    recipe = recipe if asked is None else recipe.but(layout=recipe.layout.but(tone=asked))
+    recipe = recipe_for("robust", threats=threats, tone=asked)
     assert recipe.settled(1000, (1, 28, 28)).layout.tone is expected
+
+
+def test_an_l0_attack_takes_the_pixel_that_gains_most_and_not_the_one_on_the_rise():
+    model, image = linear_model(torch.tensor([1.0, 3.0]), 3.0, rise=10), torch.tensor([0.21, 0.0]).view(1, 1, 1, 2)
+    assert kf.attack(model, image, [0], kf.L0(1), kf.attacks.PGD(3, random_start=False)).success.all()
 
 
 def test_training_flattens_the_curve_over_the_background(trained):

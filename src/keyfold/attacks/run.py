@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.catalogue import check_fit, default_method, method_named
+from keyfold.attacks.tone_jumps import past_the_flats
 from keyfold.core.errors import DataError, require
 from keyfold.core.images import check_images, check_labels, to_float
 from keyfold.core.losses import Goal
@@ -88,6 +89,7 @@ def attack(
                 target if target.ndim else target.expand(len(images)), len(images), oracle.classes, "targets"
             )
         goal = Goal(labels, target)
+        oracle, method = past_the_flats(oracle, threat, method, stop_early=stop_early)
         return run_attack(
             oracle, images, goal, threat, method, seed, start=start, stop_early=stop_early, eight_bit=eight_bit
         )

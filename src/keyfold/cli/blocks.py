@@ -43,7 +43,6 @@ def with_blocks(
     aggregation: str | None,
     reject: float | None,
     noise: float | None,
-    tone: bool | None,
 ) -> Layout:
     """Return `layout` with the blocks that were asked for. Channels take the transforms and scramblers in turn."""
     require(select or not fresh, "--fresh needs --select, the number of classifiers to draw for each image")
@@ -61,12 +60,7 @@ def with_blocks(
         changed.append(channel)
     selection = select and {"count": select, "fresh": fresh}
     blocks = _given(
-        filter=filter and _block(filter),
-        selection=selection,
-        aggregation=aggregation,
-        reject=reject,
-        noise=noise,
-        tone=tone,
+        filter=filter and _block(filter), selection=selection, aggregation=aggregation, reject=reject, noise=noise
     )
     return layout.but(channels=tuple(changed), **blocks)
 

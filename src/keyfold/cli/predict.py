@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from typer import Argument, Option
 from keyfold.cli import options
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def as_text(cell: Any) -> Any:
@@ -61,7 +63,6 @@ def predict(
 def _print_table(rows: list[dict[str, Any]]) -> None:
     """Line up the columns. A `rich` table would take 25 times as long as the predictions."""
     from rich.cells import cell_len, set_cell_size
-    from rich.control import strip_control_codes
 
     lines = [("image", "label", "confidence")] + [
         (row["path"], "(rejected)" if row["label"] is None else row["label"], f"{row['confidence']:.0%}")
@@ -69,4 +70,4 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(map(set_cell_size, map(strip_control_codes, line), widths)).rstrip())
+        print("  ".join(map(set_cell_size, (_CONTROL.sub("?", cell) for cell in line), widths)).rstrip())

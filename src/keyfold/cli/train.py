@@ -85,7 +85,7 @@ def train(
     from keyfold.workers import cluster
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
-    chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs)
+    chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs, tone=tone)
     layout = with_blocks(
         chosen.layout,
         channels=channels,
@@ -98,7 +98,6 @@ def train(
         aggregation=aggregation,
         reject=reject,
         noise=noise,
-        tone=tone,
     )
     chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
     check_folder(out, OURS)

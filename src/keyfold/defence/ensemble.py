@@ -9,16 +9,14 @@ from torch import Tensor, nn
 from keyfold.core.errors import DataError
 from keyfold.core.images import REJECTED, shape_text, to_float
 from keyfold.core.seeds import query_generator
+from keyfold.core.tone import THROUGH_THE_CURVE, ToneCurve
 from keyfold.core.unmasking import straight_through
 from keyfold.core.victim import Response, Victim, View
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, seen_through
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
-from keyfold.defence.tone import ToneCurve
 from keyfold.nets import Shape
-
-THROUGH_THE_CURVE = "through the curve"
 
 
 class Member(nn.Module):
@@ -94,7 +92,8 @@ class Ensemble(Victim):
         if not isinstance(layout.filter, NoFilter | Custom):
             views["through the filter"] = View(partial(self._view, through=True), faithful)
         if layout.tone:
-            views[THROUGH_THE_CURVE] = View(partial(self._view, straight=True), faithful, len(self._eligible) == 1)
+            alone = len(self._eligible) == 1 and isinstance(layout.filter, NoFilter) and not layout.noise
+            views[THROUGH_THE_CURVE] = View(partial(self._view, straight=True), faithful, same_signs=alone)
         if len(self._eligible) > 1:
             views["each channel"] = View(
                 partial(self._view, through=isinstance(layout.filter, Outliers), otherwise=True), False
@@ -104,7 +103,9 @@ class Ensemble(Victim):
     def _view(
         self, images: Tensor, *, through: bool = False, otherwise: bool = False, straight: bool = False
     ) -> Tensor:
-        logits, weight = self._outputs(images, draw=False, through=through, straight=straight)
+        logits, weight = self._outputs(
+            images, draw=False, through=through, straight=straight or (through and bool(self.layout.tone))
+        )
         if otherwise:
             return (mean_probabilities if self.layout.aggregation == "logits" else mean_logits)(logits, weight)
         scores: Tensor = self.aggregation(logits, weight, smooth=True)

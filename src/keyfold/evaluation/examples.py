@@ -14,6 +14,7 @@ from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import run_attack
+from keyfold.attacks.tone_jumps import past_the_flats
 from keyfold.core.errors import DataError, OutputError
 from keyfold.core.files import write_atomic
 from keyfold.core.images import REJECTED, to_float, to_uint8
@@ -118,10 +119,11 @@ def make_examples(
     goal = Goal(test.labels, None if target is None else torch.full_like(test.labels, target))
     size = max(1, _VALUES_AT_ONCE // originals[0].numel())
     with consult(model, originals, seed) as oracle:
+        route, method = past_the_flats(oracle, threat, method)
         for first in range(0, len(test), size):
             part = slice(first, first + size)
             clean = to_float(originals[part])
-            result = run_attack(oracle, clean, goal[part], threat, method, derive_seed(seed, first), eight_bit=True)
+            result = run_attack(route, clean, goal[part], threat, method, derive_seed(seed, first), eight_bit=True)
             images[part] = to_uint8(result.images)
             decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
             columns = test.labels[part], *decisions, result.success, result.distance, result.queries

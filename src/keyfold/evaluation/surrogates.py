@@ -81,7 +81,10 @@ def train_surrogates(
             data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
         )
     else:
-        alike = plan_training(data, "robust", threats=list(threats), passes=_STAND_IN_PASSES)
+        # Other people's models have no tone curve, and so their stand-ins have none.
+        alike = plan_training(
+            data, "robust", arch="compact", tone=False, threats=list(threats), passes=_STAND_IN_PASSES
+        )
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
     counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from keyfold.attacks import PGD
+from keyfold.attacks import PGD, Attack
+from keyfold.attacks.tone_jumps import ToneJumps, curve_of
 from keyfold.core.errors import ModelError
 from keyfold.core.oracle import consult
+from keyfold.core.tone import THROUGH_THE_CURVE
 from keyfold.core.unmasking import are_probabilities, before_softmax, straight_through
 from keyfold.core.victim import Model, Victim, as_victim
 from keyfold.defence import Key, Layout
@@ -21,18 +23,18 @@ _MOMENTUM = 0.9
 
 
 class _Committee(Victim):
-    """The mean logits of several models, each of which sees the images through `front`."""
+    """The mean logits of several models, each of which sees the images through `front`, and by `view` if it has it."""
 
-    def __init__(self, models: Sequence[Model], sample: Tensor, front: nn.Module | None = None) -> None:
+    def __init__(self, models: Sequence[Model], sample: Tensor, front: nn.Module | None = None, view: str = "") -> None:
         super().__init__()
         self.victims, self.front = nn.ModuleList(), front or nn.Identity()
         self.place = sample.device
         self.views_of: list[tuple[Callable[[Tensor], Tensor], torch.device]] = []
         for model in models:
             victim = as_victim(model, sample)
-            if not victim.views():
+            if not (views := victim.views()):
                 raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
-            logits, device = next(iter(victim.views().values())).logits, victim.device or sample.device
+            logits, device = views.get(view, next(iter(views.values()))).logits, victim.device or sample.device
             with victim.evaluating():
                 softened = are_probabilities(logits(sample.to(device)))
             self.victims.append(victim)
@@ -76,9 +78,13 @@ class _OpenBand(nn.Module):
         return straight_through(images, self.basis(images, self.band.mul))
 
 
-def _variants(surrogates: Surrogates, layout: Layout | None, sample: Tensor) -> Iterator[tuple[str, _Committee]]:
+def _variants(
+    surrogates: Surrogates, layout: Layout | None, sample: Tensor, norm: str
+) -> Iterator[tuple[str, _Committee]]:
     alike, plain = surrogates.alike, surrogates.plain
-    yield "look-alikes", _Committee(alike, sample)
+    yield "look-alikes", (committee := _Committee(alike, sample))
+    if norm != "linf" and curve_of(committee):
+        yield THROUGH_THE_CURVE, _Committee(alike, sample, view=THROUGH_THE_CURVE)
     if plain:
         yield "plain", _Committee(plain, sample)
         yield "all surrogates", _Committee(alike + plain, sample)
@@ -94,12 +100,16 @@ def _variants(surrogates: Surrogates, layout: Layout | None, sample: Tensor) -> 
 def transfer(trial: Trial, surrogates: Surrogates, layout: Layout | None) -> None:
     """Fill the trial's transfer ledger. `layout` is the model's, which is public, if it is a keyfold model."""
     steps = 2 * trial.effort.short if trial.effort.short < 50 else trial.effort.short
-    for via, committee in _variants(surrogates, layout, trial.images[:4]):
+    for via, committee in _variants(surrogates, layout, trial.images[:4], trial.threat.norm):
         with consult(committee, trial.images, trial.seed) as oracle:
             if oracle.classes is not None and int(trial.labels.max()) >= oracle.classes:
                 raise ModelError(f"the surrogates know {oracle.classes} classes, too few for these labels")
             # The verdict on a surrogate counts for nothing, so it is not worth many draws.
             oracle.randomised, oracle.draws = False, min(oracle.draws, _KEYS_A_STEP)
-            methods = [PGD(steps, momentum=_MOMENTUM), PGD(steps, momentum=_MOMENTUM, loss="margin")]
-            for method in methods[: 2 if via == "look-alikes" and trial.effort.rounds > 1 else 1]:
+            methods: list[Attack] = [PGD(steps, momentum=_MOMENTUM)]
+            if via == "look-alikes" and trial.effort.rounds > 1:
+                methods.append(PGD(steps, momentum=_MOMENTUM, loss="margin"))
+            if via == "look-alikes" and trial.threat.norm == "l2" and curve_of(committee):
+                methods.append(ToneJumps(trial.effort.short))
+            for method in methods:
                 trial.strike("transfer", method, trial.standing("transfer"), oracle, via, stop_early=False)

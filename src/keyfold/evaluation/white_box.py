@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks import APGD, FAB, FMN, PGD, Attack
+from keyfold.attacks.tone_jumps import ToneJumps, curve_of, past_the_flats
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access
 from keyfold.core.threats import Linf, Threat
 from keyfold.evaluation.masking import Routes, dead_gradients, own_routes, unmasking_routes
 from keyfold.evaluation.queries import check_size, score_attack
-from keyfold.evaluation.tone_jumps import ToneJumps, curve_of
 from keyfold.evaluation.trial import Trial
 from keyfold.training.objectives import scaled
 
@@ -34,8 +34,6 @@ class WhiteBox:
         self.logits = trial.oracle.logits(trial.images)
         self.first_margin = Goal(trial.labels).margin(self.logits)
         self.sparse = trial.threat.norm == "l0"
-        curve = curve_of(trial.oracle.victim)
-        self.jumps = ToneJumps(curve, self.effort.short) if curve and trial.threat.norm == "l2" else None
 
     @property
     def standing(self) -> Tensor:
@@ -44,8 +42,8 @@ class WhiteBox:
     def run(self) -> None:
         """Fill the trial's white-box ledger."""
         trial = self.trial
-        if self.jumps and self.routes:
-            self._strike(self.jumps, self.standing, next(iter(self.routes)), self.routes)
+        if trial.threat.norm == "l2" and self.routes and curve_of(trial.oracle.victim):
+            self._strike(ToneJumps(self.effort.short), self.standing, next(iter(self.routes)), self.routes)
         self._cascade(self.routes)
         standing = self.standing
         if not standing.any() or not trial.threat.radius:
@@ -213,6 +211,6 @@ class WhiteBox:
     def _broken_at(self, threat: Threat, marks: Tensor) -> Tensor:
         broken = torch.zeros_like(marks)
         if marks.any():
-            route = next(iter(self.routes.values()))
-            broken[marks] = self.trial.attempt(self.jumps or self._opening(), marks, route, threat=threat)[1] > 0.5
+            route, method = past_the_flats(next(iter(self.routes.values())), threat, self._opening())
+            broken[marks] = self.trial.attempt(method, marks, route, threat=threat)[1] > 0.5
         return broken

@@ -1,5 +1,6 @@
 """A trained model, with all that a bundle records about it."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -63,16 +64,17 @@ class Classifier(Ensemble):
             return Response(torch.zeros(0, dtype=torch.long), torch.zeros(0, self.class_count))
         if len(images) <= min(batch_size, _TOO_FEW_TO_STUDY):
             device = self.threshold.device
+            # If the model fails, or its scores are not finite, the study below says why.
             with (
+                suppress(RuntimeError, ValueError, AssertionError),
                 torch.no_grad(),
                 self.evaluating(),
                 fenced_globals(fresh_seed(), device),
                 torch.autocast(device.type, enabled=False),
             ):
                 labels, scores = self.respond(images)
-            # The study says what is wrong with scores that are not finite.
-            if scores is not None and scores.isfinite().all():
-                return Response(labels.cpu(), scores.cpu())
+                if scores is not None and scores.isfinite().all():
+                    return Response(labels.cpu(), scores.cpu())
         with consult(self, images, fresh_seed(), tune=len(images) > 64) as oracle:
             size = min(batch_size, oracle.chunk)
             parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]

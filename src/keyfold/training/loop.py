@@ -125,7 +125,8 @@ class _Loop:
                 with torch.enable_grad():
                     loss = objective.loss(batch, examples)
             loss.backward()
-            self.optimiser.step(moment.phase)
+            with torch.autocast(self.device.type, enabled=False):
+                self.optimiser.step(moment.phase)
             if self.average:
                 share = max(1 / (self.course.recipe.averaging * self.total + 1), 8 / (step + 8))
                 torch._foreach_lerp_(list(self.average.values()), [self.weights[name] for name in self.average], share)

@@ -13,9 +13,9 @@ from keyfold.core.losses import Goal
 from keyfold.core.oracle import Oracle
 from keyfold.core.search import Search
 from keyfold.core.threats import Threat
+from keyfold.core.tone import THROUGH_THE_CURVE
 from keyfold.data import Split
 from keyfold.defence import Ensemble
-from keyfold.defence.ensemble import THROUGH_THE_CURVE
 from keyfold.training.batches import Batch, Memory
 from keyfold.training.recipe import Adversarial
 

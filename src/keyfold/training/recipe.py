@@ -50,7 +50,7 @@ class Adversarial(Spec):
     kind: Literal["adversarial"] = "adversarial"
     steps: int = Field(default=1, ge=1, le=1000)
     warm: bool = True
-    step_size: float = Field(default=0.5, gt=0)
+    step_size: float = Field(default=1.0, gt=0)
     ramp: float = Field(default=0.15, ge=0, le=1)
     trades: float = Field(default=0.0, ge=0)
 
@@ -163,7 +163,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(
             name="robust",
             layout=Layout(tone=None),
-            examples=Adversarial(step_size=1.0),
+            examples=Adversarial(),
             arch="tiled",
             passes=12,
             shift=None,
@@ -172,11 +172,17 @@ RECIPES: dict[str, Recipe] = {
 }
 
 
-def recipe_for(recipe: Recipe | str, *, channels: int | None = None, **changes: Any) -> Recipe:
-    """Return a recipe, or the one named, with `channels` keyed channels and the `changes` that are not `None`."""
+def recipe_for(
+    recipe: Recipe | str, *, channels: int | None = None, tone: bool | None = None, **changes: Any
+) -> Recipe:
+    """Return a recipe, or the one named, with `channels` keyed channels, a `tone` curve or none, and `changes`.
+
+    An argument that is `None` changes nothing.
+    """
     if not isinstance(recipe, Recipe):
         if recipe not in RECIPES:
             raise SettingError(f"there is no recipe '{recipe}'; choose from {', '.join(RECIPES)}")
         recipe = RECIPES[recipe]
     recipe = recipe.but(**{name: value for name, value in changes.items() if value is not None})
+    recipe = recipe if tone is None else recipe.but(layout=recipe.layout.but(tone=tone))
     return recipe if channels is None else recipe.but(layout=recipe.layout.but(channels=Layout.kda(channels).channels))

@@ -89,7 +89,8 @@ def train(
         key: The secret of a keyed recipe, or its path. With none, one is made, and `save` writes it.
         seed: Makes the run repeatable. By default it is secret and fresh.
         device: By default the GPU if there is one.
-        changes: `channels=N` for N keyed channels, or any field of `Recipe`, such as `epochs` or `strength`.
+        changes: `channels=N` for N keyed channels, `tone=False` for no tone curve, or any field of `Recipe`, such as
+            `epochs` or `strength`.
     """
     plan = plan_training(data, recipe, arch=arch, **({"threats": threat} | changes))
     generated = Key.generate() if key is None and plan.recipe.layout.keyed else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keyfold.attacks import PGD
 from keyfold.attacks.run import run_attack
+from keyfold.attacks.tone_jumps import past_the_flats
 from keyfold.core.checkpoints import Tensors, nested
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import consult
@@ -25,7 +26,8 @@ def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat])
     images, labels = held_out[:_IMAGES]
     with consult(model, images) as oracle:
         for threat in threats:
-            standing = ~run_attack(oracle, images, Goal(labels), threat, _ATTACK, 0).success
+            route, method = past_the_flats(oracle, threat, _ATTACK)
+            standing = ~run_attack(route, images, Goal(labels), threat, method, 0).success
             images, labels = images[standing], labels[standing]
     return len(labels) / min(len(held_out), _IMAGES)
 

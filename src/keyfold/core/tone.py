@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 PIECES = 50
+THROUGH_THE_CURVE = "through the curve"
+"""The name of a model's view whose gradient ignores the curve's slope, and so sees past its flat parts."""
+
 _LEAST_SLOPE = 0.02
 _PACE = 3.0
 
