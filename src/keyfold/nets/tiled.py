@@ -13,7 +13,7 @@ class _Tiles(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        tiles = F.pad(images, (0, width % 2, 0, height % 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+        tiles: Tensor = F.pad(images, (0, width % 2, 0, height % 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
         return tiles.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
 
 
