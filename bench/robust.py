@@ -25,7 +25,8 @@ EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
 RUNS = {
     "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, "the union")),
     "MNIST": ("mnist", {}, EVERY_CHECK),
-    "CIFAR-10": ("cifar", {"epochs": 38}, ("white-box", "among the tones")),
+    "CIFAR-10": ("cifar", {}, ("white-box", "among the tones")),
+    "CIFAR-10, long": ("cifar", {"epochs": 38}, ("white-box", "among the tones")),
     "500 images": ("fashion", {}, ("white-box",)),
     "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
     "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
