@@ -55,6 +55,7 @@ IDEAS = {
     "12 epochs, shifts": {"epochs": 12, "shift": 1},
     "12 epochs, shifts, TRADES": {"epochs": 12, "shift": 1} | attack(trades=3),
     "wider, longer, two steps": {"arch": "tiled-32", "epochs": 16, "shift": 2} | attack(steps=2),
+    "strength 0.1": {"strength": 0.1},
     "strength 0.5": {"strength": 0.5},
     "strength 1.1": {"strength": 1.1},
     "strength 1.25": {"strength": 1.25},

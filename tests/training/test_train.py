@@ -107,7 +107,9 @@ def test_training_examples_use_the_budget_and_stay_inside_it(few, monkeypatch, t
 def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
     held_out, snapshots, hardened = iter([0.6, 0.05, 0.1]), [], []
 
-    def scripted(model, *_):
+    def scripted(model, _, __, steps):
+        if steps < 10:
+            return 0.0
         snapshots.append(weights(model.members[0]))
         return next(held_out)
 
@@ -117,6 +119,25 @@ def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
     model = quick(few, "robust", epochs=3, averaging=0)
     assert len(hardened) == 1 and torch.equal(hardened[0], snapshots[0])
     assert torch.equal(weights(model.members[0]), snapshots[0]), "the last epoch was clearly worse than the first"
+
+
+@pytest.mark.parametrize(("short", "added"), [(0.9, 2), (0.25, 0)])
+def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeypatch, short, added):
+    hardened = []
+    monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: short if call[3] < 10 else 0.2)
+    monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
+    monkeypatch.setattr(objectives.Online, "harden", lambda self: hardened.append(self))
+    quick(few, "robust", epochs=3)
+    assert len(hardened) == added
+
+
+@pytest.mark.parametrize(("strength", "attacked", "budget"), [(0.25, 6, 0.1), (1.5, 24, 0.15)])
+def test_strength_attacks_fewer_images_or_scales_the_budget(few, monkeypatch, strength, attacked, budget):
+    seen, loss = [], objectives.Online.loss
+    monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
+    quick(few, "robust", threat="linf:0.1", batch_size=24, strength=strength)
+    sizes = kf.Linf().size(seen[-1])
+    assert sizes[sizes > 0].tolist() == pytest.approx([budget] * attacked, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["adam", "sgd"])

@@ -19,7 +19,8 @@ def train(
     recipe: Annotated[str, Option(help="robust, kda, dat, pgd or plain.")] = "robust",
     threats: options.Threats = None,
     strength: Annotated[
-        float | None, Option(help="Train at this multiple of the budget: lower for clean accuracy, higher for robust.")
+        float | None,
+        Option(help="Below 1, attack only this share of the images, for clean accuracy. Above 1, scale the budget."),
     ] = None,
     arch: Annotated[
         str | None,

@@ -18,10 +18,11 @@ from keyfold.data import Data
 from keyfold.defence import Key
 from keyfold.evaluation.efforts import Effort
 from keyfold.models.resumable import trained_once
-from keyfold.training import Classifier, Clean
+from keyfold.training import Adversarial, Classifier, Clean, Recipe
 from keyfold.training.trainer import Plan, plan_training
 
-_STAND_IN_PASSES = 4
+# Other people's models have no tone curve, and so their stand-ins have none.
+_STAND_IN = Recipe(name="robust", examples=Adversarial(step_size=0.5), shift=1)
 _SKILL_IMAGES = 256
 _LEAST_SKILL = 0.7
 
@@ -81,10 +82,7 @@ def train_surrogates(
             data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
         )
     else:
-        # Other people's models have no tone curve, and so their stand-ins have none.
-        alike = plan_training(
-            data, "robust", arch="compact", tone=False, threats=list(threats), passes=_STAND_IN_PASSES
-        )
+        alike = plan_training(data, _STAND_IN, threats=list(threats))
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
     counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)

@@ -23,6 +23,8 @@ from keyfold.training.watch import Watch, copy_into, held_out_accuracy
 
 _STEPS_BETWEEN_CHECKS = 100
 _WORK_PER_CHECKPOINT = 10
+_FEW_STEPS = 5
+_DODGED = 0.15
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,9 @@ class _Loop:
         if not loss.isfinite():
             raise ModelError(f"training diverged in epoch {epoch + 1}: the loss is not finite; lower the learning rate")
 
-    def _accuracy(self) -> float:
+    def _accuracy(self, steps: int = 10) -> float:
         assert isinstance(self.objective.model, Victim)
-        return held_out_accuracy(self.objective.model, self.course.val, self.objective.threats)
+        return held_out_accuracy(self.objective.model, self.course.val, self.objective.threats, steps)
 
     def _review(self, done: int) -> None:
         if self.watch is None or done == self.epochs or done % -(-_STEPS_BETWEEN_CHECKS // self.feeder.steps):
@@ -152,6 +154,14 @@ class _Loop:
             copy_into(self.average, self.watch.best)
             torch._foreach_zero_(list(self.optimiser.state().values()))
             self.objective.harden()
+        elif self._dodges(accuracy):
+            note(f"After epoch {done} the network dodges its training attack: going on with a stronger one.")
+            self.objective.harden()
+
+    def _dodges(self, accuracy: float) -> bool:
+        """A network can learn to dodge a short attack before it has any robust accuracy to lose."""
+        steps = int(self.objective.steps) if isinstance(self.objective, Online) else _FEW_STEPS
+        return steps < _FEW_STEPS and self._accuracy(steps) > accuracy + _DODGED
 
     def _finish(self) -> None:
         copy_into({name: self.weights[name] for name in self.average}, self.average)

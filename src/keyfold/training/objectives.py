@@ -95,13 +95,24 @@ def scaled(threat: Threat, share: float) -> Threat:
 
 
 class Online(Objective):
-    """The loss on examples made against the model as it stands. Several threats share each batch equally."""
+    """The loss on examples made against the model as it stands. Several threats share each batch equally.
+
+    A `strength` below 1 is the share of each batch that is attacked, and one above multiplies the budgets. A smaller
+    budget would be no trade: a tone curve that is fitted to it holds nothing of the full one.
+    """
 
     def __init__(
-        self, model: Ensemble, settings: Adversarial, threats: Sequence[Threat], count: int, device: torch.device
+        self,
+        model: Ensemble,
+        settings: Adversarial,
+        threats: Sequence[Threat],
+        count: int,
+        device: torch.device,
+        strength: float = 1.0,
     ) -> None:
         super().__init__(model)
-        self.settings, self.threats = settings, threats
+        self.settings, self.attacked = settings, min(strength, 1)
+        self.threats = [scaled(threat, max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
         # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
         self.oracle.view = model.views().get(THROUGH_THE_CURVE, self.oracle.view)
@@ -110,10 +121,12 @@ class Online(Objective):
 
     def examples(self, batch: Batch, moment: Moment) -> Tensor:
         share = min(1.0, moment.phase / self.settings.ramp) if self.settings.ramp else 1.0
-        size = -(-len(batch.labels) // len(self.threats))
-        parts = [batch[first : first + size] for first in range(0, len(batch.labels), size)]
+        count = math.ceil(self.attacked * len(batch.labels))
+        size = -(-count // len(self.threats))
+        parts = [batch[first : min(first + size, count)] for first in range(0, count, size)]
         jobs = zip(parts, self.threats, self.memories, strict=False)
-        return torch.cat([self._attack(part, scaled(threat, share), memory, moment) for part, threat, memory in jobs])
+        made = [self._attack(part, scaled(threat, share), memory, moment) for part, threat, memory in jobs]
+        return torch.cat([*made, batch.images[count:]])
 
     def _attack(self, batch: Batch, threat: Threat, memory: Memory | None, moment: Moment) -> Tensor:
         if not threat.radius:
@@ -126,7 +139,8 @@ class Online(Objective):
             self.oracle, batch.images, Goal(batch.labels), threat, moment.generator, stop_early=False, start=start
         )
         steps = int(self.steps)
-        size = None if sparse else self.settings.step_size * unit
+        # The more steps that a collapse has added, the finer each is.
+        size = None if sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
         PGD(max(steps, _SPARSE_STEPS * sparse), size).run(search)
         if memory:
             memory.store(batch, (search.best - batch.images) / unit)

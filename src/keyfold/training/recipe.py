@@ -103,10 +103,10 @@ class Diverse(Spec):
 class Recipe(Spec):
     """How to train. A field left at `None` is set from the data, and the bundle records the outcome.
 
-    `strength` scales the budgets in training: below 1 it buys clean accuracy with robust accuracy. `passes` is the
-    number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in pixels, and
-    `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged. After the
-    networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
+    A `strength` below 1 buys clean accuracy with robust accuracy, and one above scales the budgets in training.
+    `passes` is the number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in
+    pixels, and `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged.
+    After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
     """
 
     name: str = Field(default="custom", max_length=200)

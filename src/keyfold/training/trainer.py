@@ -26,7 +26,7 @@ from keyfold.nets.catalogue import Factory
 from keyfold.training.classifier import Classifier, network_for
 from keyfold.training.diverse import diverse_examples, threats_of
 from keyfold.training.loop import Course, fit
-from keyfold.training.objectives import Denoising, Objective, Online, Stored, scaled
+from keyfold.training.objectives import Denoising, Objective, Online, Stored
 from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, Threats, recipe_for
 from keyfold.workers import spread
 
@@ -180,8 +180,8 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
 def _objective(model: Ensemble, shared: _Shared, device: torch.device) -> Objective:
     recipe = shared.course.recipe
     if isinstance(recipe.examples, Adversarial):
-        threats = [scaled(parse_threat(threat), recipe.strength) for threat in recipe.threats]
-        return Online(model, recipe.examples, threats, len(shared.course.train), device)
+        threats = [parse_threat(threat) for threat in recipe.threats]
+        return Online(model, recipe.examples, threats, len(shared.course.train), device, recipe.strength)
     if isinstance(recipe.examples, Diverse) and shared.stored:
         return Stored(model, shared.stored, recipe.examples.mix, device)
     return Objective(model)

@@ -17,16 +17,15 @@ from keyfold.core.victim import Victim
 from keyfold.data import Split
 
 _IMAGES = 256
-_ATTACK = PGD(steps=10)
 _COLLAPSE = 0.7
 
 
-def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat]) -> float:
-    """Return the share of the first held-out images that PGD breaks under none of `threats`."""
+def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat], steps: int = 10) -> float:
+    """Return the share of the first held-out images that `steps` of PGD break under none of `threats`."""
     images, labels = held_out[:_IMAGES]
     with consult(model, images) as oracle:
         for threat in threats:
-            route, method = past_the_flats(oracle, threat, _ATTACK)
+            route, method = past_the_flats(oracle, threat, PGD(steps))
             standing = ~run_attack(route, images, Goal(labels), threat, method, 0).success
             images, labels = images[standing], labels[standing]
     return len(labels) / min(len(held_out), _IMAGES)
