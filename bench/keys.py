@@ -67,12 +67,17 @@ def measure(name, options):
         report = kf.audit(
             model,
             data.val[: options.images],
-            attackers=["white_box", "without_key"],
+            # On a randomised model the white-box audit escalates, which takes longer than all the rest of this study.
+            attackers=["without_key"] if model.randomised else ["white_box", "without_key"],
             effort="quick",
             surrogates=alike[:number] + alike[number + 1 :],
         )
         figures.append({"clean": report.clean_accuracy} | report.robust_accuracy)
-    return {figure: [one[figure] for one in figures] for figure in FIGURES}
+    return {figure: [one[figure] for one in figures] for figure in FIGURES if figure in figures[0]}
+
+
+def spread(shares):
+    return f"{100 * fmean(shares):.1f} ± {100 * stdev(shares):.1f}" if shares else ""
 
 
 def main():
@@ -83,7 +88,7 @@ def main():
     jobs.add_options(parser, "keys.jsonl")
     options = parser.parse_args()
     rows = [
-        [row["name"], *(f"{100 * fmean(row[figure]):.1f} ± {100 * stdev(row[figure]):.1f}" for figure in FIGURES)]
+        [row["name"], *(spread(row.get(figure)) for figure in FIGURES)]
         for row in jobs.run_all(measure, [name for name in SCHEMES if re.search(options.only, name)], options)
     ]
     print_table(["scheme", *FIGURES], rows)
