@@ -69,15 +69,6 @@ class Bounded(Online):
         return ((1 - (-self.power * surprise).exp()) / self.power).mean()
 
 
-class WithClean(Online):
-    """A quarter of each batch is shown clean."""
-
-    def examples(self, batch, moment):
-        examples = super().examples(batch, moment)
-        examples[::4] = batch.images[::4]
-        return examples
-
-
 class PerturbedWeights(Online):
     """Adversarial weight perturbation (Wu et al., 2020): the gradient is taken at slightly worse weights."""
 

@@ -23,7 +23,7 @@ from keyfold.nets import architecture_for, build_network
 
 THREAT = kf.Linf(0.1)
 BATCH = 128
-EPOCHS = (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1, 2, 3, 4, 6, 8, 12)
+EPOCHS = (0.35, 0.5, 0.7, 1, 2, 3, 4, 6, 8, 12)
 """A run of less than one epoch takes that share of the training images."""
 
 
