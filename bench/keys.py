@@ -67,8 +67,8 @@ def measure(name, options):
         report = kf.audit(
             model,
             data.val[: options.images],
-            # On a randomised model the white-box audit escalates, which takes longer than all the rest of this study.
-            attackers=["without_key"] if model.randomised else ["white_box", "without_key"],
+            # Randomness and rejection make the white-box audit take longer than all the rest of this study.
+            attackers=["without_key"] if SCHEMES[name][1] else ["white_box", "without_key"],
             effort="quick",
             surrogates=alike[:number] + alike[number + 1 :],
         )
