@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import keyfold as kf
+from keyfold.data import Preprocessing, Split
 from keyfold.models.resumable import trained_once
 from keyfold.training import Adversarial
 from keyfold.training.trainer import plan_training
@@ -22,6 +23,18 @@ def cached_model(data, recipe, device, *, key=None, seed=0, **settings):
     plan = plan_training(data, recipe, **settings)
     model = trained_once(plan, Path("bench/.cache/models"), key=key or kf.Key(bytes(32)), seed=seed, device=device)
     return model.requires_grad_(False)
+
+
+def training_data(images, classes):
+    """Return uint8 `images` as a training set whose labels take `classes` values in turn."""
+    split, (planes, height, width) = Split(images, torch.arange(len(images)) % classes), images.shape[1:]
+    preprocessing = Preprocessing(channels=planes, height=height, width=width)
+    return kf.Data(split, split[:0], split[:0], tuple(map(str, range(classes))), preprocessing)
+
+
+def noise_data(count, shape):
+    """Return a training set of `count` random images in ten classes."""
+    return training_data(torch.randint(256, (count, *shape), dtype=torch.uint8), 10)
 
 
 def clock(device):

@@ -11,9 +11,8 @@ from unittest.mock import patch
 import torch
 
 import keyfold as kf
-from bench.common import clock, print_table
+from bench.common import clock, noise_data, print_table
 from keyfold import defence
-from keyfold.data import Preprocessing, Split
 from keyfold.training import objectives
 
 FILTERS = [defence.NoFilter(), defence.Median(), defence.LocalMean(), defence.Autoencoder(epochs=1)]
@@ -57,10 +56,7 @@ class Stopwatch:
 def shares(recipe, shape, count, device):
     """Return the networks' share of a pass over `count` images, and of a whole training step with as many."""
     training, inference = Stopwatch(device), Stopwatch(device)
-    images = torch.randint(256, (STEPS * max(count, 2), *shape), dtype=torch.uint8)
-    split = Split(images, torch.arange(len(images)) % 10)
-    preprocessing = Preprocessing(channels=shape[0], height=shape[1], width=shape[2])
-    data = kf.Data(split, split[:0], split[:0], tuple("0123456789"), preprocessing)
+    data = noise_data(STEPS * max(count, 2), shape)
     kind = objectives.Online if recipe.name == "robust" else objectives.Objective
 
     def examples(objective, *batch, usual=kind.examples):
@@ -70,7 +66,7 @@ def shares(recipe, shape, count, device):
     with patch.object(kind, "examples", examples):
         model = kf.train(data, recipe, epochs=1, batch_size=max(count, 2), device=device)
     with torch.no_grad():
-        for batch in images.to(device).split(count):
+        for batch in data.train.images.to(device).split(count):
             inference.lap(model)
             model(batch)
     return inference.share(), training.share() if count > 1 else ""

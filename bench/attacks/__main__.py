@@ -51,7 +51,7 @@ def results_of(work, wanted, options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.attacks", description=__doc__)
     jobs.add_options(parser, "attacks.jsonl")
-    parser.add_argument("--models", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--models", nargs="+", choices=SETTINGS, default=list(SETTINGS)[:-1])
     parser.add_argument(
         "--attacks",
         nargs="+",

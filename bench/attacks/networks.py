@@ -29,6 +29,7 @@ SETTINGS = {
     "grey-robust": Setting("fashion", UNTONED, "carlini-mnist", 3, 0.1, 1.0),
     "colour": Setting("cifar", "plain", "compact", 3, 2 / 255, 0.25),
     "colour-robust": Setting("cifar", UNTONED, "compact", 3, 8 / 255, 0.5),
+    "resnet-robust": Setting("cifar", UNTONED, "resnet18", 5, 8 / 255, 0.5),  # for a GPU
 }
 
 

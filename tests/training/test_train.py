@@ -152,7 +152,8 @@ def test_the_optimiser_steps_as_pytorchs_own(name):
     for _ in range(3):
         reference.zero_grad()
         (ours.sin().sum() + theirs.sin().sum()).backward()
-        optimiser.step(0.5)
+        optimiser.schedule(0.5)
+        optimiser.step()
         reference.step()
     torch.testing.assert_close(ours, theirs)
 

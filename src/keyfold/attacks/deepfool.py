@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import Goal
+from keyfold.core.losses import Goal, Loss
 from keyfold.core.search import Answer, Search
 from keyfold.core.threats import TINY, feasible
 
@@ -40,7 +40,7 @@ class DeepFool(Attack):
         rows.point = search.origin
         for step in range(self.steps):
             count = -(-self.candidates // 2) if step else self.candidates
-            probe = search.gradient(rows.point, partial(_leads, count=count), offer=False)
+            probe = search.gradient(rows.point, _leads(count), offer=False)
             gradients = feasible(probe.gradient, rows.point[:, None])
             # A slope that counts the values held at 0 or 1 gives short steps, which follow a bend but close in slowly.
             slopes = threat.slope((probe.gradient if step < _CAUTIOUS else gradients).flatten(0, 1)).view(
@@ -76,5 +76,9 @@ class DeepFool(Attack):
             high, high_margin = torch.where(fooled, share, high), torch.where(fooled, found, high_margin)
 
 
-def _leads(logits: Tensor, goal: Goal, count: int) -> Tensor:
-    return logits.gather(1, goal.rivals(logits.detach(), count)) - logits.gather(1, goal.labels[:, None])
+@cache  # A GPU replays a pass only for the same loss.
+def _leads(count: int) -> Loss:
+    def leads(logits: Tensor, goal: Goal) -> Tensor:
+        return logits.gather(1, goal.rivals(logits.detach(), count)) - logits.gather(1, goal.labels[:, None])
+
+    return leads

@@ -21,3 +21,8 @@ def choose_device(device: Device) -> torch.device:
     count = torch.cuda.device_count()
     require((chosen.index or 0) < count, f"there is no device {chosen}: this PyTorch sees {count} GPUs")
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def gpu_bytes(device: torch.device) -> int:
+    """Return how much memory a GPU has in all."""
+    return int(torch.cuda.get_device_properties(device).total_memory)

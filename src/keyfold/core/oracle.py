@@ -1,10 +1,11 @@
 """The only way an attack reaches a model."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from keyfold.core.errors import KeyfoldError, ModelError
 from keyfold.core.images import shape_text, to_float
 from keyfold.core.losses import Goal, Loss
+from keyfold.core.replay import Replays, Work, replayable
 from keyfold.core.seeds import fenced_globals
 from keyfold.core.tuning import Forward, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
 from keyfold.core.unmasking import are_probabilities, before_softmax, log_of
@@ -29,6 +31,7 @@ VERDICT_DRAWS = 20
 _SAME = 1e-4
 _CLOSE = 0.04
 _BLUR = 0.02
+_REHEARSALS = 12
 
 
 class Access(enum.IntEnum):
@@ -67,6 +70,7 @@ class Oracle:
         self._reduced: Shortcuts | None = None
         self._survey = Survey()
         self._sample = torch.empty(0)
+        self._replays: Replays | None = None
 
     @property
     def exact(self) -> bool:
@@ -97,6 +101,8 @@ class Oracle:
             self._tune(first.scores)
         if self.view:
             self._adopt(self.view, reduce=tune and reduce)
+        if tune and sample.is_cuda and not (self.probabilities or self.randomised) and replayable(self.victim):
+            self._replays = Replays(_REHEARSALS)
 
     def _scores(self, images: Tensor) -> Tensor:
         scores = self.victim.respond(images).scores
@@ -159,7 +165,7 @@ class Oracle:
         while start < count:
             padded = size = min(self.chunk, count - start)
             if self.device.type != "cpu":
-                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length()))
+                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length())) if len(self._sample) else size
             elif size > 16:
                 padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
                 size = min(size, padded)
@@ -178,12 +184,22 @@ class Oracle:
         labels, scores = [], []
         for rows, size in self._pieces(len(images)):
             piece = images[rows]
-            with nullcontext() if plain else self._exact:
-                response = self.victim.respond(piece)
+            response = self.victim.respond(piece) if plain else Response(*self._run("respond", self._respond, piece))
             labels.append(response.labels[:size])
             if response.scores is not None and self.access >= Access.SCORES:
                 scores.append((log_of(response.scores) if self.probabilities else response.scores)[:size])
         return Response(torch.cat(labels), torch.cat(scores) if scores else None)
+
+    def _respond(self, images: Tensor) -> Any:
+        with self._exact:
+            return self.victim.respond(images)
+
+    def _run(self, name: Hashable, work: Work, *inputs: Tensor) -> Sequence[Any]:
+        """Return `work(*inputs)`. A GPU replays the small passes that it meets often under one `name`."""
+        size = len(inputs[0])
+        if self._replays is None or 4 * size > self.chunk:
+            return work(*inputs)
+        return self._replays.run((name, size, len(inputs)), work, *inputs)
 
     def hit_rate(self, images: Tensor, goal: Goal, draws: int = VERDICT_DRAWS, *, plain: bool = False) -> Tensor:
         """Return the share of fresh draws on which each image meets the goal: 0 or 1 unless the model is random."""
@@ -205,7 +221,9 @@ class Oracle:
         parts = []
         # A model that was never studied is in training, where spare rows would shift its batch statistics.
         for rows, size in self._pieces(len(images), pad=len(self._sample) > 0):
-            draws = [self._differentiate(images[rows], goal[rows], loss) for _ in range(self.draws)]
+            inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]
+            name, work = (self.view, self._reduced, loss), partial(self._differentiate, loss)
+            draws = [self._run(name, work, *inputs) for _ in range(self.draws)]
             mean = draws[0] if self.draws == 1 else [torch.stack(part).mean(0) for part in zip(*draws, strict=True)]
             parts.append([part[:size] for part in mean])
         return Gradient(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
@@ -215,7 +233,7 @@ class Oracle:
             raise ModelError("this attacker has no access to gradients")
         return self.view
 
-    def _differentiate(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
+    def _differentiate(self, loss: Loss, images: Tensor, *goal: Tensor) -> Gradient:
         view = self._granted_view()
         images = images.detach().requires_grad_()
         # In a very small pass the casts cost more than bfloat16 saves.
@@ -223,7 +241,7 @@ class Oracle:
         with torch.enable_grad():
             with self._reduced if self._reduced and large else self._exact:
                 logits = view.logits(images)
-            values = loss(logits.float(), goal)
+            values = loss(logits.float(), Goal(*goal))
             totals = values.reshape(len(values), -1).sum(0).unbind()
             gradients = [
                 torch.autograd.grad(total, images, retain_graph=total is not totals[-1], materialize_grads=True)[0]

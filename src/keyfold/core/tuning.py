@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from keyfold.core.devices import gpu_bytes
+
 Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
 
 _PIXEL_PLANES = 16
 _CPU_CHUNK_BYTES = 9 << 20
-_GPU_CHUNK_BYTES = 2 << 30
+_GPU_CHUNK_SHARE = 1 / 16
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
 
@@ -86,7 +88,8 @@ class Survey(Interception):
         sizes = self.activations or [32 * sample.nbytes]
         if sample.device.type == "cpu":
             return max(4, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
-        return max(2, min(8192, _GPU_CHUNK_BYTES * len(sample) // (sum(sizes) + sample.nbytes)))
+        room = int(_GPU_CHUNK_SHARE * gpu_bytes(sample.device))
+        return max(2, min(8192, room * len(sample) // (sum(sizes) + sample.nbytes)))
 
 
 class Shortcuts(Interception):

@@ -81,6 +81,7 @@ class _Foreign(Victim):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
+        self.calls_user_code = not isinstance(model, nn.Module)
         self.inner = nn.ModuleList()
         self.input_dtype = torch.float32
         if isinstance(model, nn.Module):

@@ -102,6 +102,7 @@ class _Autoencoder(nn.Module):
 class _Custom(nn.Module):
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
+        self.calls_user_code = True
         self.function = [function]  # In a list, so that a module's weights stay the caller's: not trained, not saved.
 
     def forward(self, images: Tensor) -> Tensor:

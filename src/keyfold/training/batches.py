@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from keyfold.core.devices import gpu_bytes
 from keyfold.core.images import per_image, to_float
 from keyfold.core.threats import TINY
 from keyfold.data import Split
 from keyfold.nets import Shape
 
-_MOST_ON_GPU = 4 << 30
+_SHARE_OF_GPU = 0.25
 _MOST_REMEMBERED = 1 << 30
 
 
@@ -60,15 +61,17 @@ class Feeder:
 
     def __init__(self, split: Split, size: int, shift: int, flip: bool, device: torch.device) -> None:
         self.size, self.shift, self.flip, self.device = size, shift, flip, device
-        self.images = split.images.to(device) if split.images.nbytes <= _MOST_ON_GPU else split.images
+        fits = device.type == "cpu" or split.images.nbytes <= _SHARE_OF_GPU * gpu_bytes(device)
+        self.images = split.images.to(device) if fits else split.images
         self.labels = split.labels.to(device)
         self.steps = len(split) // size
 
     def epoch(self, generator: torch.Generator) -> Iterator[Batch]:
         """Yield `steps` batches of equal size. The few images left over are others in each epoch."""
         order = torch.randperm(len(self.labels), generator=generator, device=self.device)
-        for rows in order[: self.steps * self.size].split(self.size):
-            images, places = to_float(self.images[rows.to(self.images.device)].to(self.device)), None
+        order = order[: self.steps * self.size].view(self.steps, self.size)
+        for rows, stored in zip(order, order.to(self.images.device), strict=True):
+            images, places = to_float(self.images[stored].to(self.device, non_blocking=True)), None
             if self.shift or self.flip:
                 images, places = augment(images, self.shift, self.flip, generator)
             yield Batch(images, self.labels[rows], rows, places)

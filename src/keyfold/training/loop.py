@@ -1,21 +1,24 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from keyfold.core.checkpoints import Checkpoints, Tensors, nested, section
 from keyfold.core.errors import ModelError, require
 from keyfold.core.progress import note, progress
+from keyfold.core.replay import Replays, replayable
 from keyfold.core.seeds import derive_seed, fenced_globals, generator_for, seed_globals
 from keyfold.core.tuning import has_fast_bfloat16, keep_freed_memory
 from keyfold.core.victim import Victim
 from keyfold.data import Split
-from keyfold.training.batches import Feeder
+from keyfold.training.batches import Batch, Feeder
 from keyfold.training.objectives import Moment, Objective, Online
 from keyfold.training.optimiser import Optimiser
 from keyfold.training.recipe import Recipe
@@ -25,6 +28,7 @@ _STEPS_BETWEEN_CHECKS = 100
 _WORK_PER_CHECKPOINT = 10
 _FEW_STEPS = 5
 _DODGED = 0.15
+_STAIRS = 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class _Loop:
         assert recipe.epochs and recipe.batch_size and recipe.shift is not None
         self.name, self.part, self.objective, self.course, self.device = name, part, objective, course, device
         self.epochs = recipe.epochs
+        self.recorded = device.type == "cuda" and replayable(objective.model)
         self.feeder = Feeder(course.train, recipe.batch_size, recipe.shift, recipe.flip, device)
         self.total = self.epochs * self.feeder.steps
         parameters = [weight for weight in part.parameters() if weight.requires_grad]
@@ -112,29 +117,45 @@ class _Loop:
 
     def _epoch(self, epoch: int, seed: int) -> Iterator[None]:
         seed_globals(derive_seed(seed, "model"), self.device)
-        generator, objective = generator_for(seed, self.device), self.objective
-        attacks = isinstance(objective, Online)
-        objective.model.eval()
+        generator, last = generator_for(seed, self.device), None
+        self.objective.model.eval()
         self.part.train()
         for step, batch in enumerate(self.feeder.epoch(generator), epoch * self.feeder.steps):
-            moment = Moment((step + 0.5) / self.total, epoch == 0, generator)
-            with torch.autocast(self.device.type, torch.bfloat16, has_fast_bfloat16(self.device), cache_enabled=False):
-                if attacks:
-                    self.part.eval()
-                examples = objective.examples(batch, moment)
-                if attacks:
-                    self.part.train()
-                with torch.enable_grad():
-                    loss = objective.loss(batch, examples)
-            loss.backward()
-            with torch.autocast(self.device.type, enabled=False):
-                self.optimiser.step(moment.phase)
+            phase = (step + 0.5) / self.total
+            moment = Moment(self._budget_share(phase), epoch == 0, generator)
+            self.optimiser.schedule(phase)
+            if moment != last:
+                last, replays = moment, Replays(generator=generator)
+            work, tensors = partial(self._step, moment), [part for part in vars(batch).values() if part is not None]
+            [loss] = replays.run("step", work, *tensors) if self.recorded else work(*tensors)
             if self.average:
                 share = max(1 / (self.course.recipe.averaging * self.total + 1), 8 / (step + 8))
                 torch._foreach_lerp_(list(self.average.values()), [self.weights[name] for name in self.average], share)
             yield
         if not loss.isfinite():
             raise ModelError(f"training diverged in epoch {epoch + 1}: the loss is not finite; lower the learning rate")
+
+    def _budget_share(self, phase: float) -> float:
+        share = min(1.0, phase / self.objective.ramp) if self.objective.ramp else 1.0
+        # Each budget needs a recording of its own.
+        return math.ceil(share * _STAIRS) / _STAIRS if self.recorded else share
+
+    def _step(self, moment: Moment, *tensors: Tensor) -> list[Tensor]:
+        """Train on the batch that `tensors` make up, and return its loss."""
+        batch, objective = Batch(*tensors), self.objective
+        attacks = isinstance(objective, Online)
+        with torch.autocast(self.device.type, torch.bfloat16, has_fast_bfloat16(self.device), cache_enabled=False):
+            if attacks:
+                self.part.eval()
+            examples = objective.examples(batch, moment)
+            if attacks:
+                self.part.train()
+            with torch.enable_grad():
+                loss = objective.loss(batch, examples)
+        loss.backward()
+        with torch.autocast(self.device.type, enabled=False):
+            self.optimiser.step()
+        return [loss.detach()]
 
     def _accuracy(self, steps: int = 10) -> float:
         assert isinstance(self.objective.model, Victim)

@@ -24,9 +24,9 @@ _SPARSE_STEPS = 2
 
 @dataclass(frozen=True)
 class Moment:
-    """Where a step stands: the share of the run done, whether it is the first epoch, and its randomness."""
+    """Where a step stands: the share of the budget that it may use, whether it is the first epoch, its randomness."""
 
-    phase: float
+    share: float
     first_epoch: bool
     generator: torch.Generator
 
@@ -36,6 +36,9 @@ class Objective:
 
     threats: Sequence[Threat] = ()
     """What the model should come to withstand, which the loop checks on held-out images."""
+
+    ramp = 0.0
+    """The share of the run over which the budget grows from 0."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -111,7 +114,7 @@ class Online(Objective):
         strength: float = 1.0,
     ) -> None:
         super().__init__(model)
-        self.settings, self.attacked = settings, min(strength, 1)
+        self.settings, self.ramp, self.attacked = settings, settings.ramp, min(strength, 1)
         self.threats = [scaled(threat, max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
         # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
@@ -120,12 +123,11 @@ class Online(Objective):
         self.steps = torch.tensor(settings.steps)
 
     def examples(self, batch: Batch, moment: Moment) -> Tensor:
-        share = min(1.0, moment.phase / self.settings.ramp) if self.settings.ramp else 1.0
         count = math.ceil(self.attacked * len(batch.labels))
         size = -(-count // len(self.threats))
         parts = [batch[first : min(first + size, count)] for first in range(0, count, size)]
         jobs = zip(parts, self.threats, self.memories, strict=False)
-        made = [self._attack(part, scaled(threat, share), memory, moment) for part, threat, memory in jobs]
+        made = [self._attack(part, scaled(threat, moment.share), memory, moment) for part, threat, memory in jobs]
         return torch.cat([*made, batch.images[count:]])
 
     def _attack(self, batch: Batch, threat: Threat, memory: Memory | None, moment: Moment) -> Tensor:

@@ -45,6 +45,8 @@ class Optimiser:
 
     def __init__(self, parameters: list[nn.Parameter], recipe: Recipe) -> None:
         self.recipe, self.parameters = recipe, parameters
+        # On the device, so that a recorded step follows the schedule.
+        self.rate = torch.zeros((), device=parameters[0].device)
         inner = [weight for weight in parameters if weight.ndim > 1][1:-1] if recipe.optimiser == "muon" else []
         turned = {weight for weight in inner if min(len(weight), weight[0].numel()) >= _SMALLEST_MATRIX}
         self.groups: dict[tuple[str, float], list[nn.Parameter]] = {}
@@ -63,45 +65,52 @@ class Optimiser:
             f"{kind}{number}": tensor for kind, held in kinds.items() for number, tensor in enumerate(held.values())
         }
 
-    @torch.no_grad()
-    def step(self, phase: float) -> None:
-        """Apply the gradients and clear them. The rate rises over the first tenth of the run, then falls to 0."""
+    def schedule(self, phase: float) -> None:
+        """Set the rate for the share `phase` of the run. It rises over the first tenth, then falls to 0."""
         assert self.recipe.learning_rate is not None
         share = 1.0 if self.recipe.schedule == "constant" else min(phase / _WARM_UP, (1 - phase) / (1 - _WARM_UP))
+        self.rate.fill_(self.recipe.learning_rate * share)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Apply the gradients and clear them."""
         rules = {"sgd": self._sgd, "adam": self._adam, "muon": self._muon}
         for (rule, decay), group in self.groups.items():
             weights: list[Tensor] = [weight for weight in group if weight.grad is not None]
             gradients = [weight.grad for weight in group if weight.grad is not None]
             if weights:
-                rules[rule](weights, gradients, self.recipe.learning_rate * share, decay)
+                rules[rule](weights, gradients, decay)
         for weight in self.parameters:
             weight.grad = None
 
-    def _sgd(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+    def _sgd(self, weights: list[Tensor], gradients: list[Tensor], decay: float) -> None:
         means: list[Tensor | None] = [self.mean[weight] for weight in weights]
         sgd(
             weights,
             gradients,
             means,
-            lr=rate,
+            lr=self.rate,  # type: ignore[arg-type]
             weight_decay=decay,
             momentum=_MOMENTUM,
             dampening=0,
             nesterov=True,
             maximize=False,
+            fused=True,
         )
 
-    def _adam(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+    def _adam(self, weights: list[Tensor], gradients: list[Tensor], decay: float) -> None:
         means, squares, counts = ([held[weight] for weight in weights] for held in (self.mean, self.square, self.count))
-        adamw(weights, gradients, means, squares, [], counts, lr=rate, weight_decay=decay, **_ADAM)
+        adamw(weights, gradients, means, squares, [], counts, lr=self.rate, weight_decay=decay, **_ADAM)
 
-    def _muon(self, weights: list[Tensor], gradients: list[Tensor], rate: float, decay: float) -> None:
+    def _muon(self, weights: list[Tensor], gradients: list[Tensor], decay: float) -> None:
         means = [self.mean[weight] for weight in weights]
         torch._foreach_lerp_(means, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, means, _MOMENTUM)
-        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_mul_(weights, 1 - self.rate * decay)
         for weight, gradient in zip(weights, gradients, strict=True):
             # The order of the columns does not matter, and this one needs no copy of a channels-last weight.
             gradient = gradient.movedim(1, -1)
             update = orthogonalised(gradient.flatten(1))
-            weight.movedim(1, -1).sub_(update.reshape(gradient.shape), alpha=rate * 0.2 * max(update.shape) ** 0.5)
+            weight.movedim(1, -1).addcmul_(
+                update.reshape(gradient.shape), self.rate, value=-0.2 * max(update.shape) ** 0.5
+            )
