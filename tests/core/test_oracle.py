@@ -84,7 +84,7 @@ def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, monkeyp
     model, images = seeded(NETS[name]).eval(), pictures(64)
     labels = model(images).argmax(1)
     with consult(model, images) as oracle:
-        assert not oracle.exact
+        assert not oracle.settles(oracle.chunk)
     reduced = kf.attack(model, images, labels, "l2", "fmn", seed=0)
     monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: False)
     exact = kf.attack(model, images, labels, "l2", "fmn", seed=0)

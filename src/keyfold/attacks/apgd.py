@@ -36,16 +36,14 @@ class APGD(Attack):
     norms = ("linf", "l2")
 
     def run(self, search: Search) -> None:
-        aims = [search.goal.targets] if self.loss == "ce" else search.aims(self.candidates)
+        aims = None if self.loss == "ce" else search.aims(self.candidates)
         for restart in range(self.restarts):
-            for aim in aims:
-                rows = search.begin()
+            for rows in search.in_turn(aims) if aims else [search.begin()]:
                 if not len(search):
                     return
-                if aim is not None:
-                    rows.aim = search.active(aim)
-                warm = search.start if restart == 0 and aim is aims[0] else None
-                start = search.threat.sample(search.origin, search.generator) if warm is None else warm
+                start = search.threat.sample(search.origin, search.generator)
+                if restart == 0 and (warm := search.start) is not None:
+                    start = torch.where(per_image(rows.turn == 0, warm), warm, start) if aims else warm
                 rows.point = rows.previous = rows.top_point = search.threat.project(search.origin, start)
                 self._climb(search, rows)
 
@@ -57,7 +55,7 @@ class APGD(Attack):
         rows.loss = rows.top_loss = rows.checked_loss = search.full(-math.inf)
         rows.top_gradient, rows.halved = torch.zeros_like(rows.point), search.full(0).bool()
         for step in range(self.steps + 1):
-            aim = Goal(search.goal.labels, getattr(rows, "aim", None))
+            aim = Goal(search.goal.labels, getattr(rows, "aim", search.goal.targets))
             probe = search.gradient(rows.point, loss, aim)
             hopeless = None
             if self.give_up:

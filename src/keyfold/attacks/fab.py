@@ -35,10 +35,9 @@ class FAB(Attack):
 
     def run(self, search: Search) -> None:
         threat, targets = search.threat, search.goal.targets
-        for aim in search.aims(self.candidates):
-            rows = search.begin()
-            rows.point, rows.aim = search.origin, search.active(aim)
-            for step in range(self.steps if len(search) else 0):
+        for rows in search.in_turn(search.aims(self.candidates)):
+            rows.point = search.origin
+            for step in range(self.steps):
                 goal = Goal(search.goal.labels, rows.aim)
                 probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.

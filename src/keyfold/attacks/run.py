@@ -116,7 +116,9 @@ def run_attack(
     """Do what `attack` does, with checked inputs and an oracle that is open already."""
     check_fit(method, threat, oracle.access, targeted=goal.targets is not None)
     eight_bit |= oracle.victim.eight_bit
-    screen = stop_early and not (method.starts_clean and oracle.exact and start is None)
+    # On a GPU a search does not trust a thin margin, which a clean image may have.
+    sees_clean = method.starts_clean and start is None and oracle.settles(len(images)) and oracle.device.type == "cpu"
+    screen = stop_early and not sees_clean
     count, size, home = len(images), shard_size(images, oracle.device), images.device
     result = AttackResult(
         torch.empty(images.shape, device=home),

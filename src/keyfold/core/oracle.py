@@ -72,14 +72,17 @@ class Oracle:
         self._sample = torch.empty(0)
         self._replays: Replays | None = None
 
-    @property
-    def exact(self) -> bool:
-        """Whether the logits that come with a gradient settle the decision."""
-        return self.view is not None and self.view.faithful and self._reduced is None and not self.randomised
+    def _reduction(self, count: int) -> Shortcuts | None:
+        # In a very small pass the casts cost more than bfloat16 saves.
+        return self._reduced if count * 32 >= self.chunk else None
+
+    def settles(self, count: int) -> bool:
+        """Tell whether the logits that come with the gradient of `count` images settle the decision."""
+        return self.view is not None and self.view.faithful and not (self._reduction(count) or self.randomised)
 
     def blur(self, logits: Tensor) -> Tensor | float:
         """Return how far bfloat16 may have moved the margins of N×K logits that came with a gradient."""
-        return 0.0 if self._reduced is None else _BLUR * logits.std(1)
+        return _BLUR * logits.std(1) if self._reduction(len(logits)) else 0.0
 
     def study(self, sample: Tensor, *, tune: bool, reduce: bool = True) -> None:
         """Learn from a few images what the victim shows, whether it is random, and how to run it fastest."""
@@ -197,7 +200,7 @@ class Oracle:
     def _run(self, name: Hashable, work: Work, *inputs: Tensor) -> Sequence[Any]:
         """Return `work(*inputs)`. A GPU replays the small passes that it meets often under one `name`."""
         size = len(inputs[0])
-        if self._replays is None or 4 * size > self.chunk:
+        if self._replays is None or 2 * size > self.chunk:
             return work(*inputs)
         return self._replays.run((name, size, len(inputs)), work, *inputs)
 
@@ -218,11 +221,11 @@ class Oracle:
 
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
-        parts = []
+        parts, mode = [], self._reduction(len(images)) or self._exact
+        name, work = (self.view, mode is self._exact, loss), partial(self._differentiate, mode, loss)
         # A model that was never studied is in training, where spare rows would shift its batch statistics.
         for rows, size in self._pieces(len(images), pad=len(self._sample) > 0):
             inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]
-            name, work = (self.view, self._reduced, loss), partial(self._differentiate, loss)
             draws = [self._run(name, work, *inputs) for _ in range(self.draws)]
             mean = draws[0] if self.draws == 1 else [torch.stack(part).mean(0) for part in zip(*draws, strict=True)]
             parts.append([part[:size] for part in mean])
@@ -233,13 +236,13 @@ class Oracle:
             raise ModelError("this attacker has no access to gradients")
         return self.view
 
-    def _differentiate(self, loss: Loss, images: Tensor, *goal: Tensor) -> Gradient:
+    def _differentiate(
+        self, mode: AbstractContextManager[object], loss: Loss, images: Tensor, *goal: Tensor
+    ) -> Gradient:
         view = self._granted_view()
         images = images.detach().requires_grad_()
-        # In a very small pass the casts cost more than bfloat16 saves.
-        large = len(images) * 32 >= self.chunk
         with torch.enable_grad():
-            with self._reduced if self._reduced and large else self._exact:
+            with mode:
                 logits = view.logits(images)
             values = loss(logits.float(), Goal(*goal))
             totals = values.reshape(len(values), -1).sum(0).unbind()

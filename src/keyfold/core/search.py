@@ -1,6 +1,7 @@
 """The state that every attack shares: the active images, the best candidate so far, and the generator."""
 
 import math
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -64,26 +65,45 @@ class Search:
         self.best = images.clone()
         self.queries = torch.zeros(len(images), dtype=torch.long, device=images.device)
         self._cost = images.new_full((len(images),), math.inf)
-        self._finished = torch.zeros_like(self._cost, dtype=torch.bool)
         self._index = self._everyone = torch.arange(len(images), device=images.device)
-        self._rows = SimpleNamespace()
+        self._rows, self._copies = SimpleNamespace(), 1
 
     def __len__(self) -> int:
         return len(self._index)
 
-    def begin(self) -> SimpleNamespace:
-        """Make every unfinished image active again, and return an empty namespace for the attack's tensors."""
-        self._index = (~self._finished).nonzero()[:, 0] if self.stop_early else self._everyone
+    def _unfinished(self, rows: Tensor) -> Tensor:
+        if not self.stop_early or self.threat.budget is None:
+            return torch.ones_like(rows, dtype=torch.bool)
+        return ~self.threat.allows(self._cost[rows]) if self.minimal else self._cost[rows] > -math.inf
+
+    def begin(self, copies: int = 1) -> SimpleNamespace:
+        """Make every unfinished image active, `copies` times over. Return a namespace for the attack's tensors."""
+        index = self._unfinished(self._everyone).nonzero()[:, 0] if self.stop_early else self._everyone
+        self._index, self._copies = index.repeat(copies), copies
         self.origin, self.goal = self.images[self._index], self._goal[self._index]
         self._rows = SimpleNamespace()
         return self._rows
+
+    def in_turn(self, aims: Sequence[Tensor]) -> Iterator[SimpleNamespace]:
+        """Begin once for each of `aims`, with its classes as `aim` and its number as `turn` in the namespace.
+
+        A step on a few images costs little more than one on a few more, so several turns then run side by side.
+        """
+        done = 0
+        while done < len(aims) and (left := int(self._unfinished(self._everyone).sum())):
+            copies = max(1, min(len(aims) - done, self.oracle.chunk // (2 * left)))
+            rows = self.begin(copies)
+            rows.turn = done + torch.arange(len(self), device=self.images.device) // left
+            rows.aim = torch.stack(list(aims))[rows.turn, self._index]
+            done += copies
+            yield rows
 
     def retire(self, done: Tensor | None = None) -> bool:
         """Drop the images that are finished or marked in `done`. Return whether any remain."""
         if done is None and not self.stop_early:
             return len(self) > 0
-        leaving = self._finished[self._index] if done is None else self._finished[self._index] | done
-        keep = (~leaving).nonzero()[:, 0]
+        staying = self._unfinished(self._index)
+        keep = (staying if done is None else staying & ~done).nonzero()[:, 0]
         if len(keep) < len(self):
             self._index, self.origin, self.goal = self._index[keep], self.origin[keep], self.goal[keep]
             vars(self._rows).update({name: value[keep] for name, value in vars(self._rows).items()})
@@ -128,20 +148,25 @@ class Search:
     def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> Probe:
         """Differentiate `loss` at `points`, towards `aim` if that is not the goal, and offer them as candidates."""
         logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
-        self.queries[self._index] += self.oracle.draws
+        self._charge(self._index, self.oracle.draws)
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
         fooled = self.goal.met(logits.argmax(1)) & (margin <= -self._slack(logits))
         if offer:
             fooled = self._offer_from_view(points, fooled, margin, self.oracle.blur(logits))
         return Probe(logits, values, gradient, margin, fooled)
 
+    def _charge(self, rows: Tensor, queries: int) -> None:
+        self.queries.index_add_(0, rows, torch.full_like(rows, queries))
+
     def _slack(self, logits: Tensor) -> Tensor | float:
-        """A nearest example lies on the boundary. It must clear it by more than batching can move the logits."""
-        return logits.abs().amax(1) * (1e-5 if logits.device.type == "cpu" else 2e-3) if self.minimal else 0.0
+        """A success must clear the boundary by more than batching can move the logits, which TF32 makes much."""
+        if not logits.is_cpu:
+            return logits.abs().amax(1) * 2e-3
+        return logits.abs().amax(1) * 1e-5 if self.minimal else 0.0
 
     def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
-        settled = self.oracle.exact and not self.eight_bit
+        settled = self.oracle.settles(len(points)) and not self.eight_bit
         if settled or not (self.stop_early or self.minimal):
             self._record(self._shown(points), fooled, margin)
             return fooled
@@ -176,7 +201,8 @@ class Search:
         if scores is None:
             return Answer(fooled, (~fooled).float())
         margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence
-        return Answer(fooled & (margin <= -self._slack(scores)) if self.minimal else fooled, margin)
+        clear = -margin if self.minimal else margin.abs()
+        return Answer(fooled & (clear >= self._slack(scores)), margin)
 
     def _shown(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
         if not self.eight_bit:
@@ -186,18 +212,22 @@ class Search:
     def _record(self, points: Tensor, fooled: Tensor, margin: Tensor) -> None:
         if self.minimal:
             cost = torch.where(fooled, self.threat.size(points - self.origin), math.inf)
-            fooled = fooled & self.threat.allows(cost) & (self.threat.budget is not None)
         else:
             cost = torch.where(fooled, -math.inf, margin) if self.stop_early else margin
         earlier = self.active(self._cost)
         better = cost < earlier if self.minimal else cost <= earlier
-        self._cost[self._index] = torch.where(better, cost, earlier)
+        self._cost.scatter_reduce_(0, self._index, torch.where(better, cost, earlier), "amin")
+        if self._copies > 1:
+            # Every copy of an image must write the same point: that of one which has the least cost.
+            claims = torch.where(
+                better & (cost == self.active(self._cost)), torch.arange(len(self), device=cost.device), -1
+            )
+            winner = self.active(torch.full_like(self._everyone, -1).scatter_reduce_(0, self._index, claims, "amax"))
+            points, better = points[winner], winner >= 0
         if points.is_cpu:
             self.best[self._index[better]] = points[better]
         else:  # a mask as an index would make the host wait for the device
             self.best[self._index] = torch.where(per_image(better, points), points, self.active(self.best))
-        if self.stop_early:
-            self._finished[self._index] |= fooled
 
     def conclude(self, points: Tensor) -> None:
         """Make `points` the result for the active images unseen: the caller checks every result in any case."""
@@ -241,7 +271,7 @@ class Search:
                 hits, margins = (torch.stack(part).float().mean(0) for part in zip(*answers, strict=True))
                 answer = Answer(hits > 0.5, margins)
             fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)
-            self.queries[self._index[asked]] += fan * self.repeats
+            self._charge(self._index[asked], fan * self.repeats)
         if offer:
             pick = everyone, torch.where(fooled, -math.inf, margin).argmin(1)
             sure = self.minimal or not self.oracle.randomised

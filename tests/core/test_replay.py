@@ -1,0 +1,88 @@
+import pytest
+import torch
+from rigs.victims import Wrapped, decisions, network, pictures
+from torch import nn
+
+import keyfold as kf
+from keyfold.core.losses import Goal, log_odds, margin
+from keyfold.core.oracle import consult
+from keyfold.core.replay import replayable
+from keyfold.core.victim import as_victim
+from keyfold.defence import Custom, Layout
+from keyfold.nets.tiled import tiled
+from keyfold.training import Adversarial, loop
+from keyfold.training.optimiser import Optimiser
+
+
+def hooked():
+    model = network()
+    model[0].register_forward_hook(lambda *_: None)
+    return model
+
+
+def patched():
+    model = network()
+    model[2].forward = torch.relu
+    return model
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, usual = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or usual(graph))
+    return seen
+
+
+def test_only_code_that_is_known_is_replayed(trained):
+    kda = trained("kda")
+    assert all(map(replayable, (kda, trained("robust"), as_victim(network(), pictures()))))
+    users = hooked(), patched(), Wrapped(network()), network().forward
+    assert not any(replayable(as_victim(model, pictures())) for model in users)
+    for layout in (Layout(noise=0.1), Layout(filter=Custom(function=torch.clone))):
+        assert not replayable(kf.defence.Ensemble(layout, kda.shape, 10, [kda.members[0].network]))
+
+
+@pytest.mark.cuda
+def test_replayed_passes_equal_plain_ones(replays):
+    model = network().cuda()
+    with consult(model, pictures()) as replaying, consult(Wrapped(model), pictures()) as plain:
+        results = []
+        for seed in range(60):
+            images = pictures((12, 40)[seed % 2], seed=seed).cuda()
+            goal, loss = Goal(decisions(model, images).roll(seed)), (margin, log_odds)[seed % 4 // 2]
+            results.append([(*one.gradient(images, goal, loss), *one.respond(images)) for one in (replaying, plain)])
+    assert len(replays) > 40
+    torch.testing.assert_close(*zip(*results, strict=True), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("optimiser", ["muon", "adam", "sgd"])
+def test_replayed_training_equals_plain_training(small_data, monkeypatch, replays, optimiser):
+    recipe = kf.Recipe(examples=Adversarial(ramp=0), arch="tiled", optimiser=optimiser, shift=2, batch_size=256)
+    recipe = recipe.but(learning_rate=0.003)
+
+    def trained_weights():
+        model = kf.train(small_data, recipe, epochs=2, seed=0, device="cuda")
+        return nn.utils.parameters_to_vector(weight.contiguous() for weight in model.parameters())
+
+    replayed = trained_weights()
+    assert len(replays) >= 10
+    monkeypatch.setattr("keyfold.training.loop.replayable", lambda _: False)
+    plain = trained_weights()
+    monkeypatch.setattr(Optimiser, "schedule", lambda *_: None)
+    assert (replayed - plain).norm() < 0.1 * (plain - trained_weights()).norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("threat", ["linf:0.1", "l2:1", "l0:3"])
+def test_a_training_step_never_waits_for_the_gpu(small_data, monkeypatch, threat):
+    def strictly(*call, usual=loop._Loop._step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return usual(*call)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop._Loop, "_step", strictly)
+    model = kf.train(small_data, arch=lambda *sizes: Wrapped(tiled(*sizes)), threat=threat, epochs=2)
+    assert (model.predict(small_data.test.images).labels == small_data.test.labels).float().mean() > 0.4
