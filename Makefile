@@ -5,7 +5,7 @@ BENCH = $(PEERS)/bin/python -m
 # The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
 DATA ?=
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench gpu gpu-tables
 
 demo: .venv/ready
 	$(BIN)/keyfold demo --out demo
@@ -32,14 +32,19 @@ bench: $(PEERS)/ready
 	$(BENCH) bench.trainers $(DATA)
 	$(BENCH) bench.sweep
 
-GPU = $(DATA) --device cuda --out bench/.cache/gpu.jsonl
+GPU = $(DATA) --device cuda
+CIFAR ?= cifar10
 
 gpu: $(PEERS)/ready
-	$(BENCH) pytest -q -m cuda
-	$(BENCH) bench.overhead --device cuda
-	$(BENCH) bench.attacks $(GPU) --models colour-robust --attacks pgd-linf apgd-linf --batches 2000
-	$(BENCH) bench.audit $(GPU) --only 'colour, Linf' --images 1000
-	$(BENCH) bench.robust $(GPU) --only GPU
+	OMP_NUM_THREADS=1 $(BENCH) pytest -q -m cuda -n auto --maxprocesses 8
+	$(BENCH) bench.robust $(GPU) --only 'GPU: ResNet18'
+	$(BENCH) bench.attacks $(GPU) --models colour-robust resnet-robust --attacks pgd-linf apgd-linf --batches 1000 --channels-last
+	$(BENCH) bench.steps
+
+gpu-tables: $(PEERS)/ready
+	$(BENCH) bench.robust --cifar $(CIFAR) --device cuda --only 'GPU: CIFAR-10'
+	$(BENCH) keyfold reproduce kda --data $(CIFAR) --scale gpu --device cuda --out results/kda
+	$(BENCH) keyfold reproduce dat --data $(CIFAR) --scale gpu --device cuda --out results/dat
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -51,7 +56,7 @@ gpu: $(PEERS)/ready
 $(PEERS)/ready: pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install -q torch==2.14.1 torchvision==0.29.1
-	$(PEERS)/bin/pip install -q foolbox pyautoattack adversarial-robustness-toolbox packaging 'setuptools<80' wheel pytest hypothesis PyWavelets
+	$(PEERS)/bin/pip install -q foolbox pyautoattack adversarial-robustness-toolbox packaging 'setuptools<80' wheel pytest pytest-xdist hypothesis PyWavelets
 	$(PEERS)/bin/pip install -q --no-deps torchattacks adv-lib
 	$(PEERS)/bin/pip install -q --no-build-isolation visdom
 	$(PEERS)/bin/pip install -q -e '.[serve,onnx,hub,timm,transformers]'

@@ -17,9 +17,20 @@ from bench import jobs
 from bench.common import THREATS, print_table, timed
 from keyfold.core.losses import Goal, lead, log_odds
 from keyfold.core.threats import parse_threat
+from keyfold.training import Adversarial
 
 BOTH = ["linf:0.1", "l0:3"]
 EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
+RESNET18 = {
+    "arch": "resnet18-silu",
+    "examples": Adversarial(steps=2, step_size=0.5, trades=5),
+    "epochs": 48,
+    "batch_size": 512,
+    "weight_decay": 0.1,
+    "shift": 3,
+    "flip": True,
+    "averaging": 0.1,
+}
 
 # name: data, changes to the recipe, what is measured after training
 RUNS = {
@@ -31,11 +42,8 @@ RUNS = {
     "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
     "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
     "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, ("the union",)),
-    "GPU: ResNet18": (
-        "cifar",
-        {"arch": "resnet18-silu", "epochs": 40, "batch_size": 512, "flip": True},
-        ("white-box",),
-    ),
+    "GPU: CIFAR-10": ("cifar", {}, EVERY_CHECK),
+    "GPU: ResNet18": ("cifar", RESNET18, ("white-box", "AutoAttack")),
 }
 UNBALANCED = {0: 350, 2: 100, 4: 50}  # T-shirts, pullovers and coats, which are easily confused
 
@@ -85,7 +93,8 @@ def measure(name, options):
     if check == "AutoAttack":
         from bench.audit import survive_autoattack  # only this check needs the peers
 
-        return {check: float(survive_autoattack(model, images / 255, labels, threat).float().mean())}
+        standing, seconds = timed(lambda: survive_autoattack(model, images / 255, labels, threat), options.device)
+        return {check: float(standing.float().mean()), "AutoAttack, s": seconds}
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
     if check == "the union":
@@ -93,7 +102,7 @@ def measure(name, options):
         alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
         return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]} | alone
     report = kf.audit(model, data, limit=options.images, attackers=["white_box"] if check == "white-box" else None)
-    return {"clean": report.clean_accuracy} | report.robust_accuracy
+    return {"clean": report.clean_accuracy, "audit, s": report.seconds} | report.robust_accuracy
 
 
 def main():
@@ -110,12 +119,12 @@ def main():
     lines = [
         [
             run,
-            *(round(row.get(one, 0)) or "" for one in ("seconds", "processor")),
+            *(round(row.get(one, 0)) or "" for one in ("seconds", "processor", "audit, s", "AutoAttack, s")),
             *(f"{row[one]:.1%}" if row.get(one) is not None else "" for one in figures),
         ]
         for run, row in runs.items()
     ]
-    print_table(["run", "training, s", "processor, s", *figures], lines)
+    print_table(["run", "training, s", "processor, s", "audit, s", "AutoAttack, s", *figures], lines)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import contextlib
 import re
 import time
 import warnings
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -28,17 +29,25 @@ CASES = {
     "robust, tiled": (ROBUST, (1, 28, 28), 128),
     "kda, compact": (KDA, (1, 28, 28), 128),
     "robust, resnet18-silu": (ROBUST.but(arch="resnet18-silu"), (3, 32, 32), 512),
-    "robust, resnet18": (ROBUST.but(arch="resnet18"), (3, 224, 224), 128),
+    "robust, resnet18": (ROBUST.but(arch="resnet18"), (3, 224, 224), 64),
 }
 
 
-def _compiled(build):
-    def compiled(shape, classes):
-        network = build(shape, classes)
-        network.compile(dynamic=False)
-        return network
+def _call(network, images):
+    return network(images)
 
-    return compiled
+
+class Compiled(torch.nn.Module):
+    """A network under `torch.compile`."""
+
+    def __init__(self, build, shape, classes):
+        super().__init__()
+        self.network = build(shape, classes)
+
+    def forward(self, images):
+        # A compiled backward pass would otherwise find the weights' gradients for the attack too.
+        self.requires_grad_(self.training)
+        return torch.compile(_call, dynamic=False)(self.network, images)
 
 
 WAYS = {
@@ -48,7 +57,10 @@ WAYS = {
     ],
     "bfloat16": lambda _: [patch("keyfold.training.loop.replayable", lambda _: False)],
     "replayed": lambda _: [],
-    "compiled": lambda arch: [patch.dict(ARCHITECTURES, {arch: _compiled(ARCHITECTURES[arch])})],
+    "compiled": lambda arch: [
+        patch.dict(ARCHITECTURES, {arch: partial(Compiled, ARCHITECTURES[arch])}),
+        patch("keyfold.training.loop.replayable", lambda _: True),
+    ],
 }
 
 

@@ -135,10 +135,17 @@ def test_success_is_that_of_the_png_file(case):
         return torch.tensor(np.array(Image.open(file))).permute(2, 0, 1)
 
     result = case.run(images=(case.images * 255).round().byte(), eight_bit=True)
-    files = torch.stack([reloaded(image) for image in result.images]).to(case.device) / 255
+    files = torch.stack([reloaded(image) for image in result.images]).div(255).to(case.device)
     assert torch.equal(files, result.images)
     case.check(replace(result, images=files))
     assert result.success.any()
+
+
+def test_eight_bit_examples_keep_the_bits_of_unchanged_values(case):
+    images = (case.images * 255).round() * (1 / 255)
+    result = case.run(images=images, eight_bit=True)
+    same_level = (result.images * 255).round() == (images * 255).round()
+    assert result.success.any() and torch.equal(result.images[same_level], images[same_level])
 
 
 @only(lambda method: method.access == Access.GRADIENTS)

@@ -109,3 +109,10 @@ def test_confidence_is_won_at_the_least_cost(norm):
     logits = model(result.images)
     assert result.success.all() and (logits[:, 0] - logits[:, 1]).abs().min() >= 0.2
     assert (result.distance / optimum(model, images, labels, norm, confidence=0.2)).median() <= 1.02
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_hop_skip_jump_finds_a_start_in_a_batch_of_one_class(seed):
+    model, images, labels = problem("cpu", 2)
+    assert not labels.any()
+    assert kf.attack(model, images, labels, "l2", attacks.HopSkipJump(queries=150), seed=seed).success.all()

@@ -78,10 +78,12 @@ def test_shortcuts_are_taken_unless_plain():
     assert seen[-2:] == [(True, False), (False, True)]
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["folded", "used twice"])
-def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, monkeypatch):
+def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, device, monkeypatch):
+    monkeypatch.setattr("keyfold.core.tuning._GPU_BUSY_BYTES", 0)
     monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: True)
-    model, images = seeded(NETS[name]).eval(), pictures(64)
+    model, images = seeded(NETS[name]).eval().to(device), pictures(64).to(device)
     labels = model(images).argmax(1)
     with consult(model, images) as oracle:
         assert not oracle.settles(oracle.chunk)

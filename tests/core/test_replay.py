@@ -84,5 +84,5 @@ def test_a_training_step_never_waits_for_the_gpu(small_data, monkeypatch, threat
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(loop._Loop, "_step", strictly)
-    model = kf.train(small_data, arch=lambda *sizes: Wrapped(tiled(*sizes)), threat=threat, epochs=2)
+    model = kf.train(small_data, arch=lambda shape, count: Wrapped(tiled(shape, count)), threat=threat, epochs=2)
     assert (model.predict(small_data.test.images).labels == small_data.test.labels).float().mean() > 0.4

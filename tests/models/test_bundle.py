@@ -172,7 +172,7 @@ def test_no_file_holds_the_key_a_mask_or_the_seed(tmp_path, plan):
         plan_training(plan.data, plan.recipe.but(layout=layout)), tmp_path / "model", key=KEY, seed=seed
     )
     keys = [key._secret for key in (KEY, *(KEY.derive("channel", j) for j in range(3)))]
-    masks = [mask.numpy().tobytes() for member in model.members for mask in member.lens.buffers()]
+    masks = [mask.cpu().numpy().tobytes() for member in model.members for mask in member.lens.buffers()]
     forbidden = [*keys, *(key.hex().encode() for key in keys), *masks, str(seed).encode(), seed.to_bytes(8, "little")]
     assert len(masks) == 9
     assert not any(part in content for part in forbidden for content in contents(tmp_path).values())

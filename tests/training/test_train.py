@@ -174,6 +174,8 @@ def test_muon_matches_the_plain_iteration_also_on_a_gradient_of_low_rank(rank):
         gram = plain @ plain.T
         plain = 3.4445 * plain - 4.7750 * gram @ plain + 2.0315 * gram @ gram @ plain
     torch.testing.assert_close(orthogonalised(matrix), plain.float(), atol=1e-3, rtol=0)
+    reduced = orthogonalised(matrix, reduced=True).double()
+    assert torch.linalg.matrix_norm(reduced, 2) < 1.3 and (reduced - plain).norm() < 0.25 * plain.norm()
 
 
 @pytest.mark.parametrize(

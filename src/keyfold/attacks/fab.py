@@ -42,7 +42,7 @@ class FAB(Attack):
                 probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.
                 past = 1e-4 * torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50)) * probe.logits.std(1)
-                gap = past - probe.loss
+                gap = past + search.slack(probe.logits) - probe.loss
                 home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)
                 here = _onto_plane(threat, rows.point, probe.gradient, gap)
                 home = _onto_plane(threat, search.origin, probe.gradient, home_gap)

@@ -15,6 +15,7 @@ from keyfold.core.search import Search
 from keyfold.core.threats import feasible, l2_size, unit
 
 _START_TRIES = 100
+_IMAGE_TRIES = 12
 _BISECTIONS = 9
 _HALVINGS = 6
 _FIRST_PROBES = 30
@@ -68,6 +69,7 @@ class HopSkipJump(Attack):
 
     def _find_start(self, search: Search, rows: SimpleNamespace) -> bool:
         rows.point, rows.found = search.origin, search.full(0).bool()
+        others, labels = search.origin, search.goal.labels
         for attempt in range(_START_TRIES):
             if not search.afford(self.queries) or rows.found.all():
                 break
@@ -75,8 +77,13 @@ class HopSkipJump(Attack):
             if start is not None and attempt < 4:
                 # A transferred example that falls short often succeeds farther along the same line.
                 points = search.origin.lerp(start, 2.0**attempt).clamp(0, 1)
-            elif attempt % 4 != 3 and len(search.images) > 1:
-                points = search.images[search.randint(len(search.images), len(search))]
+            elif attempt % 4 != 3 and len(others) > 1:
+                picked = search.randint(len(others), len(search))
+                points = others[picked]
+                if attempt >= _IMAGE_TRIES:
+                    # The batch may hold no image of a useful class. Corners are the noise that strays farthest.
+                    useful = per_image(search.goal.met(labels[picked]), points)
+                    points = points.where(useful, search.rand(*points.shape).round())
             else:
                 points = search.rand(*search.origin.shape)
             fooled = search.query(points, where=~rows.found).fooled

@@ -164,7 +164,7 @@ def _legal(search: Search) -> Tensor:
     best = torch.where(search.best.isfinite(), search.best, origin)
     if search.minimal and search.oracle.access == Access.LABELS and not search.eight_bit:
         # Labels do not show how thin a success is, so step clear of a boundary that batching could move.
-        best = origin.lerp(best, 1.0005)
+        best = origin.lerp(best, 1.0005 if best.is_cpu else 1.005)
     if not search.eight_bit:
         return threat.confine(origin, best)
     return threat.snap(origin, threat.project(origin, best))

@@ -12,7 +12,9 @@ def reproduce(
     paper: Annotated[str, Argument(metavar="PAPER", help="kda or dat.", show_default=False)],
     data: Annotated[str, Option(help="MNIST, Fashion-MNIST, CIFAR-10 or any other data that `keyfold train` reads.")],
     out: Annotated[Path, Option(help="The folder for the report and the run's private files.")] = Path("results"),
-    scale: Annotated[str, Option(help="laptop, or paper for the published settings.")] = "laptop",
+    scale: Annotated[
+        str, Option(help="laptop, gpu for minutes on one, or paper for the published settings.")
+    ] = "laptop",
     dataset: Annotated[
         str | None,
         Option(help="Whose published figures to show: mnist, fashion-mnist, cifar10 or other. By default recognised."),

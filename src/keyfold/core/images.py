@@ -60,7 +60,13 @@ def check_labels(value: Any, count: int, classes: int | None = None, what: str =
 
 def to_float(images: Tensor) -> Tensor:
     """Return checked images as float32 in [0, 1]."""
-    return images / 255 if images.dtype == torch.uint8 else images
+    return from_levels(images) if images.dtype == torch.uint8 else images
+
+
+def from_levels(levels: Tensor) -> Tensor:
+    """Return whole numbers from 0 to 255 as float32 in [0, 1], with the same bits on every device."""
+    # Given a plain number, CUDA would multiply by its reciprocal, and L0 would count that rounding as a change.
+    return levels / levels.new_full((), 255, dtype=torch.float32)
 
 
 def to_uint8(images: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class Oracle:
         self.probabilities = False
         self.randomised = victim.randomised
         self.draws = 1
-        self.chunk = 1 << 30
+        self.chunk, self._busy = 1 << 30, 0
         self._exact: AbstractContextManager[object] = nullcontext()
         self._reduced: Shortcuts | None = None
         self._survey = Survey()
@@ -73,8 +73,8 @@ class Oracle:
         self._replays: Replays | None = None
 
     def _reduction(self, count: int) -> Shortcuts | None:
-        # In a very small pass the casts cost more than bfloat16 saves.
-        return self._reduced if count * 32 >= self.chunk else None
+        # In a small pass the casts cost more than bfloat16 saves.
+        return self._reduced if count >= self._busy else None
 
     def settles(self, count: int) -> bool:
         """Tell whether the logits that come with the gradient of `count` images settle the decision."""
@@ -91,7 +91,7 @@ class Oracle:
         with torch.no_grad():
             with self._survey:
                 first = self.victim.respond(sample)
-            self.chunk = self._survey.chunk(sample)
+            self.chunk, self._busy = self._survey.chunk(sample), self._survey.busy(sample)
             if first.scores is None:
                 self.access = Access.GRADIENTS if self.view else Access.LABELS
                 return
@@ -168,7 +168,8 @@ class Oracle:
         while start < count:
             padded = size = min(self.chunk, count - start)
             if self.device.type != "cpu":
-                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length())) if len(self._sample) else size
+                wanted = max(size, 16, min(self._busy // 8, 1024))
+                padded = min(self.chunk, 1 << (wanted - 1).bit_length()) if len(self._sample) else size
             elif size > 16:
                 padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
                 size = min(size, padded)

@@ -150,7 +150,7 @@ class Search:
         logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
         self._charge(self._index, self.oracle.draws)
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
-        fooled = self.goal.met(logits.argmax(1)) & (margin <= -self._slack(logits))
+        fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.slack(logits))
         if offer:
             fooled = self._offer_from_view(points, fooled, margin, self.oracle.blur(logits))
         return Probe(logits, values, gradient, margin, fooled)
@@ -158,8 +158,8 @@ class Search:
     def _charge(self, rows: Tensor, queries: int) -> None:
         self.queries.index_add_(0, rows, torch.full_like(rows, queries))
 
-    def _slack(self, logits: Tensor) -> Tensor | float:
-        """A success must clear the boundary by more than batching can move the logits, which TF32 makes much."""
+    def slack(self, logits: Tensor) -> Tensor | float:
+        """Return the margin by which a success must clear the boundary: more than batching or TF32 can move it."""
         if not logits.is_cpu:
             return logits.abs().amax(1) * 2e-3
         return logits.abs().amax(1) * 1e-5 if self.minimal else 0.0
@@ -202,7 +202,7 @@ class Search:
             return Answer(fooled, (~fooled).float())
         margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence
         clear = -margin if self.minimal else margin.abs()
-        return Answer(fooled & (clear >= self._slack(scores)), margin)
+        return Answer(fooled & (clear >= self.slack(scores)), margin)
 
     def _shown(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
         if not self.eight_bit:

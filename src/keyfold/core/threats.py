@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.errors import SettingError, require
-from keyfold.core.images import per_image
+from keyfold.core.images import from_levels, per_image
 
 TINY = 1e-30
 
@@ -104,11 +104,17 @@ class Threat(ABC):
 
     def snap(self, origin: Tensor, points: Tensor, *, keep_budget: bool = True) -> Tensor:
         """Round `points` to 8-bit values, towards the 8-bit `origin` wherever the nearest would break the budget."""
-        nearest = (points * 255).round() / 255
+        levels = (origin * 255).round()
+
+        def shown(wanted: Tensor) -> Tensor:
+            # A value that keeps its level keeps its bits, however its owner divided by 255.
+            return torch.where(wanted == levels, origin, from_levels(wanted))
+
+        nearest = shown((points * 255).round())
         if not keep_budget or self.budget is None:
             return nearest
         change = (points - origin) * 255
-        inward = ((origin * 255).round() + (change + 1e-3 * change.sign()).trunc()) / 255
+        inward = shown(levels + (change + 1e-3 * change.sign()).trunc())
         return torch.where(self._rounded_too_far(nearest - origin), inward, nearest)
 
     def _rounded_too_far(self, change: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ Handlers = dict[Any, Callable[..., Any]]
 _PIXEL_PLANES = 16
 _CPU_CHUNK_BYTES = 9 << 20
 _GPU_CHUNK_SHARE = 1 / 16
+_GPU_BUSY_BYTES = 512 << 20
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
 
@@ -85,11 +86,17 @@ class Survey(Interception):
 
     def chunk(self, sample: Tensor) -> int:
         """Return how many images a pass should take: on a CPU what fits the cache, on a GPU a share of its memory."""
-        sizes = self.activations or [32 * sample.nbytes]
-        if sample.device.type == "cpu":
+        if sample.is_cpu:
+            sizes = self.activations or [32 * sample.nbytes]
             return max(4, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
-        room = int(_GPU_CHUNK_SHARE * gpu_bytes(sample.device))
-        return max(2, min(8192, room * len(sample) // (sum(sizes) + sample.nbytes)))
+        return max(2, min(8192, self._fitting(_GPU_CHUNK_SHARE * gpu_bytes(sample.device), sample)))
+
+    def busy(self, sample: Tensor) -> int:
+        """Return from how many images on a pass's arithmetic takes longer than starting it."""
+        return self.chunk(sample) // 32 if sample.is_cpu else self._fitting(_GPU_BUSY_BYTES, sample)
+
+    def _fitting(self, room: float, sample: Tensor) -> int:
+        return int(room * len(sample) / (sum(self.activations or [32 * sample.nbytes]) + sample.nbytes))
 
 
 class Shortcuts(Interception):

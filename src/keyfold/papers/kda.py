@@ -216,5 +216,5 @@ def experiments(lab: Lab, scale: KdaScale) -> Iterator[Table | Picture]:
     for family in scale.deep:
         study = _Study(lab, scale, family)
         yield study.projected_gradient()
-        yield from study.one_pixel()
+        yield from study.one_pixel() if scale.pixel_images else ()
         yield study.distortions("Table 7b")

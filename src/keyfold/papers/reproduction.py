@@ -47,7 +47,7 @@ def reproduce(
         paper: `"kda"` or `"dat"`.
         data: A `Data`, or anything that `load_data` reads.
         out: A new folder, or that of an earlier reproduction.
-        scale: `"laptop"`, `"paper"`, or settings from `keyfold.papers.scales`.
+        scale: `"laptop"`, `"gpu"`, `"paper"`, or settings from `keyfold.papers.scales`.
         dataset: Whose published figures to show: `"mnist"`, `"fashion-mnist"`, `"cifar10"`, or `"other"` for none.
             By default the data set is recognised.
         arch: A built-in network to use for every model instead.
@@ -64,7 +64,7 @@ def reproduce(
         raise DataError("a reproduction needs validation and test images, and this data is too small to give both")
     dataset = _dataset_of(data, dataset)
     scales = (kda_scales if paper == "kda" else dat_scales)(data.preprocessing.shape)
-    require(not isinstance(scale, str) or scale in scales, f"there is no scale '{scale}'; choose laptop or paper")
+    require(not isinstance(scale, str) or scale in scales, f"there is no scale '{scale}'; choose laptop, gpu or paper")
     chosen = scales[scale] if isinstance(scale, str) else scale
     require(isinstance(chosen, type(scales["paper"])), f"these are not settings of the {paper.upper()} paper")
     changes = {"arch": arch and architecture_for(arch).name, "epochs": epochs}

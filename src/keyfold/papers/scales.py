@@ -1,4 +1,4 @@
-"""Each paper's settings: as published, and cut down for a laptop."""
+"""Each paper's settings: as published, and cut down for a laptop or for minutes on a GPU."""
 
 from typing import Any, Self
 
@@ -49,6 +49,7 @@ class KdaScale(Scale):
     """The KDA paper's settings. `carlini` meets C&W, at `targets` classes an image; `deep` meets PGD and OnePixel.
 
     A figure for randomly chosen channels is the mean over `draws` choices, or `pixel_draws` under direct attack.
+    With no `pixel_images`, OnePixel is left out.
     """
 
     carlini: Family
@@ -68,7 +69,7 @@ class KdaScale(Scale):
                 described[f"{network}, vanilla"] = _describe(family.vanilla)
                 described[f"{network}, each channel"] = _describe(family.channel)
         described["Random choices of channels"] = str(self.draws)
-        if self.deep:
+        if self.deep and self.pixel_images:
             described["OnePixel images"] = f"{self.pixel_images:,}"
             described["OnePixel"] = f"population {self.population}, {self.generations} generations"
             described["Random choices of channels under OnePixel"] = str(self.pixel_draws)
@@ -141,6 +142,14 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
     )
     brief = _brief("tiny", 5, 256)
     small = carlini.but(vanilla=brief, channel=brief)
+    paper = KdaScale(
+        carlini=carlini, deep=() if grey else deep, targets=9, cw_steps=1000, cw_searches=9, cw_step_size=0.01
+    )
+
+    def shortened(family: Family, epochs: int, batch: int) -> Family:
+        recipe = _brief(family.vanilla.arch, epochs, batch)
+        return family.but(vanilla=recipe, channel=recipe)
+
     return {
         "laptop": KdaScale(
             carlini=small,
@@ -153,9 +162,15 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
             generations=5,
             pixel_draws=1,
         ),
-        "paper": KdaScale(
-            carlini=carlini, deep=() if grey else deep, targets=9, cw_steps=1000, cw_searches=9, cw_step_size=0.01
+        "gpu": KdaScale(
+            carlini=shortened(carlini, 8, 256),
+            deep=tuple(shortened(family, 4, 512) for family in paper.deep),
+            targets=3,
+            cw_steps=100,
+            cw_searches=5,
+            pixel_images=0,
         ),
+        "paper": paper,
     }
 
 
@@ -182,4 +197,5 @@ def dat_scales(shape: Shape) -> dict[str, DatScale]:
         cw_searches=4,
         tuning_images=200,
     )
-    return {"laptop": laptop, "paper": paper}
+    gpu = paper if grey else paper.but(target=_brief("dat-cifar", 10, 512), further_epochs=4, tuning_images=500)
+    return {"laptop": laptop, "gpu": gpu, "paper": paper}

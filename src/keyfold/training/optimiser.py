@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from keyfold.core.checkpoints import Tensors
+from keyfold.core.tuning import has_fast_bfloat16
 from keyfold.training.recipe import Recipe
 
 _WARM_UP = 0.1
@@ -22,15 +23,22 @@ _SMALLEST_MATRIX = 16
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Return an M×N matrix with every singular value moved close to 1."""
+def orthogonalised(matrix: Tensor, *, reduced: bool = False) -> Tensor:
+    """Return an M×N matrix with every singular value moved close to 1, in bfloat16 if `reduced`."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    # Each Newton–Schulz step multiplies from the left by a polynomial in the Gram matrix, so all run on M×M matrices.
+        return orthogonalised(matrix.T, reduced=reduced).T
     matrix = matrix / (matrix.norm() + 1e-12)
+    if not reduced:
+        return _newton_schulz(matrix, _NEWTON_SCHULZ_STEPS)
+    # The rounding errors of a Gram matrix grow with each step, so bfloat16 needs a fresh one each time.
+    return functools.reduce(_newton_schulz, [1] * _NEWTON_SCHULZ_STEPS, matrix.bfloat16())
+
+
+def _newton_schulz(matrix: Tensor, steps: int) -> Tensor:
+    """Each step multiplies from the left by a polynomial in the Gram matrix, so all run on M×M matrices."""
     gram, (linear, cubic, quintic) = matrix @ matrix.T, _NEWTON_SCHULZ
     factors: list[Tensor] = []
-    for _ in range(_NEWTON_SCHULZ_STEPS):
+    for _ in range(steps):
         gram = factors[-1] @ gram @ factors[-1] if factors else gram
         factors.append(torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic))
         factors[-1].diagonal().add_(linear)
@@ -110,7 +118,7 @@ class Optimiser:
         for weight, gradient in zip(weights, gradients, strict=True):
             # The order of the columns does not matter, and this one needs no copy of a channels-last weight.
             gradient = gradient.movedim(1, -1)
-            update = orthogonalised(gradient.flatten(1))
+            update = orthogonalised(gradient.flatten(1), reduced=weight.is_cuda and has_fast_bfloat16(weight.device))
             weight.movedim(1, -1).addcmul_(
                 update.reshape(gradient.shape), self.rate, value=-0.2 * max(update.shape) ** 0.5
             )
