@@ -14,6 +14,7 @@ import re
 import statistics
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import timm
@@ -23,9 +24,10 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import keyfold as kf
 from bench import jobs
-from bench.common import print_table, timed, with_peak_memory
+from bench.attacks.peers import adv_lib, foolbox, torchattacks
+from bench.common import print_table, timed, training_data, with_peak_memory
 from keyfold.cli.app import app
-from keyfold.data import Preprocessing, Split
+from keyfold.data import Preprocessing
 from keyfold.defence import Layout
 from keyfold.defence.ensemble import Member
 from keyfold.models.protocol import PREDICT
@@ -33,6 +35,11 @@ from keyfold.nets import ARCHITECTURES, architecture_for
 from tests.rigs.traffic import FORM, encoded, form, serving
 
 THREAT = "linf:1/255"
+PEERS = (
+    adv_lib("pgd_linf", ε=1 / 255, steps=5),
+    foolbox("LinfPGD", 1 / 255, steps=5),
+    torchattacks("PGD", eps=1 / 255, steps=5),
+)
 
 # name: network, shape, classes, numbers of images
 CASES = {
@@ -41,6 +48,12 @@ CASES = {
     "ResNet": ("resnet18", (3, 224, 224), 1000, (1, 16)),
     "ViT": ("vit", (3, 224, 224), 1000, (1, 16)),
 }
+
+
+def _settled(work):
+    """Return the seconds of a second run, since the first also pays for imports and kernels."""
+    work()
+    return timed(work, "cpu")[1]
 
 
 def vit(shape, classes):
@@ -62,9 +75,9 @@ class Case:
         self.folder, self.files = folder, [encoded(image) for image in self.images]
         self.bundle, self.pictures = str(folder / "model"), str(folder / "images")
         kf.save(self.model, self.bundle)
-        Path(self.pictures).mkdir()
         for number, content in enumerate(self.files):
-            Path(self.pictures, f"{number}.png").write_bytes(content)
+            Path(self.pictures, str(number % 2)).mkdir(parents=True, exist_ok=True)
+            Path(self.pictures, str(number % 2), f"{number}.png").write_bytes(content)
 
     @functools.cache  # noqa: B019
     def pass_seconds(self, kind):
@@ -90,9 +103,28 @@ class Case:
             client.post(PREDICT, content=form(*self.files[first : first + 256]), headers=FORM).raise_for_status()
 
     def train(self):
-        split = Split(self.images, torch.arange(len(self.images)) % 2)
-        data = kf.Data(split, split[:0], split[:0], self.model.classes, self.model.preprocessing)
+        data = replace(training_data(self.images, 2), classes=self.model.classes)
         kf.train(data, threat=THREAT, arch=self.arch, epochs=1, batch_size=128, device="cpu")
+
+    def train_on_files(self):
+        settings = "--threat", THREAT, "--arch", self.arch, "--epochs", "1", "--overwrite"
+        self.command("train", self.pictures, "--out", str(self.folder / "trained"), *settings)
+
+    def export(self):
+        with contextlib.redirect_stdout(io.StringIO()):
+            app(["export", self.bundle, "--out", str(self.folder / "model.onnx"), "--overwrite"], standalone_mode=False)
+
+    def export_bare(self):
+        batch, shapes = (self.images[[0, 0]] / 255,), ({0: torch.export.Dim("N")},)
+        torch.onnx.export(self.bare.eval(), batch, self.folder / "bare.onnx", dynamic_shapes=shapes, verbose=False)
+
+    def fastest_peer(self):
+        """Return the seconds of the fastest library's five steps on the same model."""
+        batches = [
+            (images / 255, labels)
+            for images, labels in zip(self.images.split(128), self.labels.split(128), strict=True)
+        ]
+        return min(_settled(lambda peer=peer: [peer.run(self.model, *one) for one in batches]) for peer in PEERS)
 
 
 def _with_files(command, *options):
@@ -112,6 +144,8 @@ FEATURES = {
     "audit, API": lambda case: kf.audit(case.model, (case.images, case.labels), **AUDIT),
     "audit, command": _with_files("audit", "--attackers", "white_box", "--effort", "quick"),
     "train, API": Case.train,
+    "train, command": Case.train_on_files,
+    "export, command": Case.export,
 }
 
 
@@ -119,7 +153,7 @@ def needed(feature, count, made):
     """Return the passes that a feature needs. Where that depends on what its attacks find, they are those `made`."""
     if feature.startswith("predict"):
         return {"forward": count}
-    if feature.startswith("train"):
+    if feature == "train, API":
         return dict.fromkeys(("input", "weights"), count // 128 * 128 or count)
     return {"input": 5 * count, "forward": count} if feature == "PGD-5, API" else made
 
@@ -136,20 +170,22 @@ def measure(name, options):
 
     def counted(module, _, logits):
         if isinstance(module, Member):
-            made["input" if logits.requires_grad else "forward"] += len(logits)
+            made["weights" if module.training else "input" if logits.requires_grad else "forward"] += len(logits)
 
     with contextlib.ExitStack() as stack:
         work = functools.partial(FEATURES[feature] or Case.post, case)
         if FEATURES[feature] is None:
             work = functools.partial(work, stack.enter_context(serving(case.model)))
-        if not feature.startswith(("predict", "train")):
+        if not feature.startswith(("predict", "train, API", "export")):
             stack.enter_context(register_module_forward_hook(counted))
         (_, seconds), memory = with_peak_memory(lambda: timed(work, "cpu"), "cpu")
         if seconds < options.repeat_under:  # The first run also pays for imports and kernels.
             made.clear()
             seconds = timed(work, "cpu")[1]
     bare = sum(passes * case.pass_seconds(kind) for kind, passes in needed(feature, int(count), made).items())
-    return {"seconds": seconds, "bare": bare, "memory": memory}
+    bare = _settled(case.export_bare) if feature.startswith("export") else bare
+    peer = case.fastest_peer() if feature == "PGD-5, API" else None
+    return {"seconds": seconds, "bare": bare, "peer": peer, "memory": memory}
 
 
 def main():
@@ -164,13 +200,21 @@ def main():
         for name, (*_, counts) in CASES.items()
         for count in counts
         for feature in FEATURES
-        if count > 1 or not feature.startswith("train")
+        if not feature.startswith("train" if count == 1 else "export")
     ]
     rows = [
-        [row["name"], f"{row['seconds']:.3g}", f"{row['seconds'] / row['bare']:.2f}", row["memory"] >> 20]
+        [
+            row["name"],
+            f"{row['seconds']:.3g}",
+            f"{row['seconds'] / row['bare']:.2f}",
+            f"{row['peer'] / row['seconds']:.2f}" if row["peer"] else "",
+            row["memory"] >> 20,
+        ]
         for row in jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options)
     ]
-    print_table(["case, images, feature, route", "seconds", "times the bare passes", "peak MiB added"], rows)
+    print_table(
+        ["case, images, feature, route", "seconds", "times the bare passes", "peer / ours", "peak MiB added"], rows
+    )
 
 
 if __name__ == "__main__":

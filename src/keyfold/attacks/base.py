@@ -30,7 +30,7 @@ class Attack(ABC):
 
     def __post_init__(self) -> None:
         for name, value in self.settings.items():
-            where = f"{type(self).__name__}: {name}"
+            where = f"{self.name}: {name}"
             if name == "loss":
                 require(value in LOSSES, f"{where} must be one of {', '.join(LOSSES)}, not '{value}'")
             elif name in _AT_LEAST and value is not None:
@@ -39,6 +39,11 @@ class Attack(ABC):
             elif value is not None:
                 valid = isinstance(value, int | float) and 0 <= value < float("inf")
                 require(valid, f"{where} must be a finite number, 0 or more, not {value!r}")
+
+    @property
+    def name(self) -> str:
+        """What reports and messages call it."""
+        return type(self).__name__
 
     @property
     def access(self) -> Access:

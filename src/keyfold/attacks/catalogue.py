@@ -46,9 +46,7 @@ def check_fit(method: Attack, threat: Threat, access: Access, *, targeted: bool)
                 for name, other in others.items()
                 if threat.norm in other.norms and able(other)
             ]
-            raise SettingError(
-                f"{type(method).__name__} {lack}; in {threat.norm} these can: {', '.join(names) or 'none'}"
-            )
+            raise SettingError(f"{method.name} {lack}; in {threat.norm} these can: {', '.join(names) or 'none'}")
 
     demand(lambda other: threat.norm in other.norms, f"works only in {' and '.join(method.norms)}")
     demand(lambda other: other.minimal or threat.budget is not None, "cannot work without a budget")

@@ -126,7 +126,7 @@ def run_attack(
         torch.empty(count, device=home),
         torch.zeros(count, dtype=torch.long, device=home),
     )
-    with progress(f"{type(method).__name__} {threat}", count) as advance:
+    with progress(f"{method.name} {threat}", count) as advance:
         for first in range(0, count, size):
             shard, shard_seed = slice(first, first + size), derive_seed(seed, first)
             origin, aim = to_float(images[shard].to(oracle.device)), goal[shard].to(oracle.device)

@@ -60,6 +60,10 @@ class JumpsFirst(Attack):
     norms = ("l2",)
 
     @property
+    def name(self) -> str:
+        return self.method.name
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.method.settings
 

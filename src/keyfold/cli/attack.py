@@ -90,7 +90,7 @@ def attack(
         with claim_folder(out, OURS, private=subject.keyed):
             examples = make_examples(opened.model, subject.data.test, classes, threat, chosen, target=aim, seed=seed)
             examples.save(out, as_text)
-    print(f"{type(chosen).__name__} in {threat}: {_summary(examples.outcomes)}")
+    print(f"{chosen.name} in {threat}: {_summary(examples.outcomes)}")
     print(f"Results: {out / TABLE}, {out / PICTURE}")
 
 

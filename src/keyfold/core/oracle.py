@@ -168,8 +168,9 @@ class Oracle:
         while start < count:
             padded = size = min(self.chunk, count - start)
             if self.device.type != "cpu":
-                wanted = max(size, 16, min(self._busy // 8, 1024))
-                padded = min(self.chunk, 1 << (wanted - 1).bit_length()) if len(self._sample) else size
+                # Spare rows are nearly free in a network, but not in a server or other foreign code.
+                wanted = max(size, 16, min(self._busy // 8, 1024) if self._replays else 0)
+                padded = min(self.chunk, 1 << (wanted - 1).bit_length()) if self._survey.activations else size
             elif size > 16:
                 padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
                 size = min(size, padded)
@@ -265,11 +266,11 @@ def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True, r
     and `reduce=False` to keep gradients in float32 where the hardware has bfloat16.
     """
     sample = to_float(images[:SAMPLE])
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False):
         with _blaming_the_model(sample), fenced_globals(seed, sample.device):
             victim = as_victim(model, sample)
         device = victim.device or images.device
-        with fenced_globals(seed, device), victim.evaluating(), torch.autocast(device.type, enabled=False):
+        with victim.borrowed(seed, device):
             oracle = Oracle(victim, device)
             with _blaming_the_model(sample):
                 oracle.study(sample.to(device, copy=True), tune=tune, reduce=reduce)

@@ -27,6 +27,8 @@ class ToneCurve(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         slopes = _LEAST_SLOPE + (1 - _LEAST_SLOPE) * PIECES * (_PACE * self.steepness).softmax(0)
         offsets = (slopes.cumsum(0) - slopes * torch.arange(1, PIECES + 1, device=slopes.device)) / PIECES
-        pieces = (images.detach().flatten() * PIECES).long().clamp_(0, PIECES - 1)
-        offset, slope = (table.index_select(0, pieces).view(images.shape) for table in (offsets, slopes))
+        pieces = (torch.atleast_2d(images.detach()).flatten(1) * PIECES).long().clamp_(0, PIECES - 1)
+        # With a table for each image, threads do not queue to add their gradients to the same few numbers.
+        tables = (table.expand(pieces.shape[0], -1) for table in (offsets, slopes))
+        offset, slope = (table.gather(1, pieces).view(images.shape) for table in tables)
         return offset.addcmul(slope, images)

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from keyfold.core.errors import ModelError
 from keyfold.core.images import shape_text
+from keyfold.core.seeds import fenced_globals
 
 Model = Callable[..., Any]
 """Any callable from N×C×H×W images in [0, 1] to N×K logits, bare or in a tuple, a dict or `.logits`."""
@@ -73,6 +74,17 @@ class Victim(nn.Module):
         finally:
             for module, training in modes:
                 module.training = training
+
+    @contextmanager
+    def borrowed(self, seed: int, device: torch.device) -> Iterator[None]:
+        """Evaluate for the block, with seeded generators and without the caller's gradients or autocast."""
+        with (
+            torch.no_grad(),
+            fenced_globals(seed, device),
+            self.evaluating(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
 
 
 class _Foreign(Victim):

@@ -33,6 +33,10 @@ class Unreadable(Exception):
     """An image is refused. The message gives the reason, without the file's name."""
 
 
+class TooLarge(Unreadable):
+    """An image is over a limit."""
+
+
 class Target(NamedTuple):
     """The fields of `Preprocessing`, in a form that a worker can use."""
 
@@ -54,7 +58,7 @@ def _content(item: Item) -> bytes:
             raise Unreadable("not a regular file")
         size = status.st_size
     if size > MAX_FILE_BYTES:
-        raise Unreadable(f"{size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
+        raise TooLarge(f"{size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
     if not size:
         raise Unreadable("the file is empty")
     if isinstance(item, bytes):
@@ -72,9 +76,9 @@ def _open(item: Item, max_pixels: int) -> Image.Image:
             raise Unreadable("a web page or XML, not an image") from None
         raise Unreadable(f"not an image in a known format ({', '.join(FORMATS)})") from None
     except Image.DecompressionBombError:
-        raise Unreadable(f"over the limit of {max_pixels:,} pixels") from None
+        raise TooLarge(f"over the limit of {max_pixels:,} pixels") from None
     if image.width * image.height > max_pixels:
-        raise Unreadable(f"{image.width}×{image.height} is over the limit of {max_pixels:,} pixels")
+        raise TooLarge(f"{image.width}×{image.height} is over the limit of {max_pixels:,} pixels")
     return image
 
 

@@ -22,7 +22,7 @@ from keyfold.training import Adversarial, Classifier, Clean, Recipe
 from keyfold.training.trainer import Plan, plan_training
 
 # Other people's models have no tone curve, and so their stand-ins have none.
-_STAND_IN = Recipe(name="robust", examples=Adversarial(step_size=0.5), shift=1)
+_STAND_IN = Recipe(name="robust", examples=Adversarial(step_size=0.5))
 _SKILL_IMAGES = 256
 _LEAST_SKILL = 0.7
 
@@ -82,7 +82,7 @@ def train_surrogates(
             data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
         )
     else:
-        alike = plan_training(data, _STAND_IN, threats=list(threats))
+        alike = plan_training(data, _STAND_IN, threats=list(threats), shift=min(data.preprocessing.shape[1:]) // 24)
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
     counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)

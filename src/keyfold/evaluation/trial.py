@@ -119,15 +119,14 @@ class Trial:
         ledger.examples[rows] = torch.where(per_image(better, result.images), result.images, ledger.examples[rows])
         ledger.fooled[rows] = torch.maximum(fooled, earlier)
         ledger.passes[rows] += result.queries
-        name = type(method).__name__
         for row in rows[better & (fooled > 0)].tolist():
-            ledger.method[row] = f"{name} ({via})" if via else name
+            ledger.method[row] = f"{method.name} ({via})" if via else method.name
         broken = int(((fooled > 0.5) & (earlier <= 0.5)).sum())
         self.runs.append(
             Run(
                 attacker=attacker,
                 threat=str(self.threat),
-                method=name,
+                method=method.name,
                 settings=method.settings,
                 via=via,
                 seed=self._next_seed(),

@@ -26,15 +26,15 @@ def digest_of(*parts: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def plan_digest(plan: Plan) -> str:
+def plan_digest(plan: Plan, device: torch.device) -> str:
     """Return a digest of all that decides a plan's outcome. A user's own code counts by what it builds and returns."""
     data, layout = plan.data, plan.recipe.layout
     parts: list[object] = [plan.recipe.model_dump_json(), data.train.fingerprint, data.val.fingerprint, data.classes]
     probe = to_float(data.train.images[:4]).cpu()
-    with fenced_globals(0, torch.device("cpu")), torch.no_grad():
+    with fenced_globals(0, device), torch.no_grad():
         if not plan.architecture.built_in:
             network = build_network(plan.architecture, data.preprocessing.shape, len(data.classes))
             parts += [network, network(probe).half()]
         if isinstance(layout.filter, Custom):
-            parts.append(layout.filter.build(data.preprocessing.shape)(probe))
+            parts.append(layout.filter.build(data.preprocessing.shape)(probe.to(device)))
     return digest_of(*parts, data.preprocessing)

@@ -22,6 +22,20 @@ _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(d
 _BYTES = "tensor(uint8)"
 
 
+def open_session(graph: Path | bytes) -> Any:
+    """Return a quiet onnxruntime session on the CPU."""
+    with needs_extra("onnx"):
+        import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Its errors reach the user as exceptions.
+    # Idle threads would spin on the cores that the attack needs between two queries.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
 class OnnxModel(Victim):
     """Runs a graph under onnxruntime on the CPU, from N×C×H×W images in [0, 1] to labels and any scores.
 
@@ -51,18 +65,9 @@ class OnnxModel(Victim):
 
     @cached_property
     def _session(self) -> Any:
-        with needs_extra("onnx"):
-            import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4  # Its errors reach the user as exceptions.
-        # Idle threads would spin on the cores that the attack needs between two queries.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             with reading(self.path, "an ONNX model"):
-                return onnxruntime.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+                return open_session(self.path)
         except DataError as error:
             raise ModelError(str(error)) from None
 

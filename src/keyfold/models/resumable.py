@@ -39,7 +39,7 @@ def train_bundle(
     with claim_folder(folder, OURS, private=True):
         if secret is None and plan.recipe.layout.keyed:
             secret = _key_beside(folder)
-        work = unfinished / digest_of(plan_digest(plan), secret and secret.check, seed, where.type)
+        work = unfinished / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type)
         checkpoints = Checkpoints(work)
         # A run that was cut off while saving may find its own model there.
         check_vacant(folder, overwrite=overwrite or checkpoints.read("saving") is not None)
@@ -58,7 +58,7 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
 
     A second run that needs the same model waits for the first. A damaged bundle is trained again.
     """
-    folder = home / digest_of(plan_digest(plan), key and key.check, seed)
+    folder = home / digest_of(plan_digest(plan, choose_device(device)), key and key.check, seed)
     with claim_folder(folder, OURS, private=True, wait=True):
         if (folder / MANIFEST).exists():
             function = getattr(plan.recipe.layout.filter, "function", None)

@@ -153,7 +153,8 @@ class _Study:
         )
 
     def _pixel_trial(self, count: int, *, labels_only: bool = False, stop_early: bool = True) -> Trial:
-        method = OnePixel(self.scale.population, self.scale.generations, labels_only=labels_only)
+        scale = self.scale
+        method = OnePixel(scale.population, scale.generations, labels_only=labels_only, give_up=scale.pixel_give_up)
         return Trial(L0(count), method, stop_early)
 
     def directly(self, name: str, title: str, columns: dict[str, Column], *, labels_only: bool) -> Table:

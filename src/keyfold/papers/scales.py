@@ -59,6 +59,7 @@ class KdaScale(Scale):
     pixel_images: int = 1000
     population: int = 400
     generations: int = 10
+    pixel_give_up: bool = False
     draws: int = 10
     pixel_draws: int = 10
 
@@ -71,7 +72,8 @@ class KdaScale(Scale):
         described["Random choices of channels"] = str(self.draws)
         if self.deep and self.pixel_images:
             described["OnePixel images"] = f"{self.pixel_images:,}"
-            described["OnePixel"] = f"population {self.population}, {self.generations} generations"
+            early = ", leaving images that are out of reach" * self.pixel_give_up
+            described["OnePixel"] = f"population {self.population}, {self.generations} generations{early}"
             described["Random choices of channels under OnePixel"] = str(self.pixel_draws)
         return described
 
@@ -160,6 +162,7 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
             pixel_images=128,
             population=96,
             generations=5,
+            pixel_give_up=True,
             pixel_draws=1,
         ),
         "gpu": KdaScale(

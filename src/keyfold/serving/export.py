@@ -21,11 +21,12 @@ from keyfold.core.seeds import generator_for
 from keyfold.defence import Custom
 from keyfold.defence.layout import Lens
 from keyfold.defence.transforms import Basis
+from keyfold.models.onnx_models import open_session
 from keyfold.training import Classifier
 
 with needs_extra("onnx"):
     import onnx
-    import onnxruntime
+    import onnxruntime  # noqa: F401  (missed here, not after the export)
     from onnxscript import opset18 as op
 
 TOLERANCE = 1e-3
@@ -147,12 +148,8 @@ def _convert(model: Classifier, example: Tensor) -> onnx.ModelProto:
 
 @torch.no_grad()
 def _verify(content: bytes, model: Classifier, probes: Tensor) -> None:
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
     try:
-        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        session = open_session(content)
         outputs = [session.run(None, {"images": batch.numpy()}) for batch in probes.split(_CHECKED_BATCHES)]
     except Exception as error:  # onnxruntime's errors share no narrower base.
         cause = " ".join(str(error).split())[:300]

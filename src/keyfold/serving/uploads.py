@@ -64,9 +64,9 @@ def decode(files: list[bytes], preprocessing: Preprocessing, max_pixels: int) ->
     for number, file in enumerate(files, 1):
         try:
             (_, height, width), content = pixels.read(file, target, left)
+        except pixels.TooLarge:
+            raise TooManyPixels(413, f"image {number} takes the request over {max_pixels:,} pixels") from None
         except pixels.Unreadable as error:
-            if "over the limit" in str(error):
-                raise TooManyPixels(413, f"image {number} takes the request over {max_pixels:,} pixels") from None
             raise Refusal(400, f"cannot read image {number}: {error}") from None
         left -= height * width
         decoded.append(content)
