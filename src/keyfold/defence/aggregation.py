@@ -18,6 +18,8 @@ def mean_logits(logits: Tensor, weight: Tensor) -> Tensor:
 
 def mean_probabilities(logits: Tensor, weight: Tensor) -> Tensor:
     """The sum of probabilities, as the logarithm of their mean."""
+    if len(logits) == 1:
+        return logits[0].log_softmax(1)
     return (logits.log_softmax(2) + weight.log()).logsumexp(0)
 
 
