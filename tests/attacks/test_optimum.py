@@ -116,3 +116,24 @@ def test_hop_skip_jump_finds_a_start_in_a_batch_of_one_class(seed):
     model, images, labels = problem("cpu", 2)
     assert not labels.any()
     assert kf.attack(model, images, labels, "l2", attacks.HopSkipJump(queries=150), seed=seed).success.all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["fmn", "fab", "deepfool"])
+def test_a_class_that_is_ruled_out_changes_nothing(method, device):
+    model, images, labels = problem(device, 4)
+    model[1].bias[3] = -1e6
+    labels = model(images).argmax(1)
+    result = kf.attack(model, images, labels, "l2", method, seed=0)
+    assert result.success.all() and (result.distance / optimum(model, images, labels, "l2")).median() < 1.03
+
+
+def test_a_success_too_thin_to_end_the_search_is_kept(monkeypatch):
+    def bump(images):
+        """Only the first of two steps lands on it."""
+        height = 0.01 - (images.mean((1, 2, 3)) - 0.6).abs()
+        return torch.stack([torch.zeros_like(height), height], 1)
+
+    monkeypatch.setattr("keyfold.core.search.Search.slack", lambda *_: 1.0)
+    images = torch.full((2, *SHAPE), 0.495)
+    assert kf.attack(bump, images, [0, 0], "linf:0.5", attacks.IFGSM(2, 0.1)).success.all()

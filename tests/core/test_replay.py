@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from rigs.victims import Wrapped, decisions, network, pictures
@@ -36,7 +38,7 @@ def replays(monkeypatch):
 def test_only_code_that_is_known_is_replayed(trained):
     kda = trained("kda")
     assert all(map(replayable, (kda, trained("robust"), as_victim(network(), pictures()))))
-    users = hooked(), patched(), Wrapped(network()), network().forward
+    users = hooked(), patched(), nn.BatchNorm2d(3, momentum=None), Wrapped(network()), network().forward
     assert not any(replayable(as_victim(model, pictures())) for model in users)
     for layout in (Layout(noise=0.1), Layout(filter=Custom(function=torch.clone))):
         assert not replayable(kf.defence.Ensemble(layout, kda.shape, 10, [kda.members[0].network]))
@@ -86,3 +88,19 @@ def test_a_training_step_never_waits_for_the_gpu(small_data, monkeypatch, threat
     monkeypatch.setattr(loop._Loop, "_step", strictly)
     model = kf.train(small_data, arch=lambda shape, count: Wrapped(tiled(shape, count)), threat=threat, epochs=2)
     assert (model.predict(small_data.test.images).labels == small_data.test.labels).float().mean() > 0.4
+
+
+@pytest.mark.cuda
+def test_a_recording_outlives_the_route_that_made_it(monkeypatch, replays):
+    monkeypatch.setattr("keyfold.core.tuning._GPU_BUSY_BYTES", 0)
+    model, images = network().cuda(), pictures().cuda()
+    goal, gradients = Goal(decisions(model, images)), []
+    with consult(model, images) as oracle:
+        for _ in range(2):
+            route = oracle.through(oracle.view)
+            gradients += [route.gradient(images, goal, margin).gradient for _ in range(15)]
+            del route
+            gc.collect()
+            litter = [torch.full((64,), torch.nan, device="cuda") for _ in range(2000)]
+    assert replays and litter
+    torch.testing.assert_close(gradients, gradients[:1] * 30, atol=1e-3, rtol=1e-2)

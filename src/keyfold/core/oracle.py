@@ -1,7 +1,7 @@
 """The only way an attack reaches a model."""
 
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import partial
@@ -199,7 +199,7 @@ class Oracle:
         with self._exact:
             return self.victim.respond(images)
 
-    def _run(self, name: Hashable, work: Work, *inputs: Tensor) -> Sequence[Any]:
+    def _run(self, name: object, work: Work, *inputs: Tensor) -> Sequence[Any]:
         """Return `work(*inputs)`. A GPU replays the small passes that it meets often under one `name`."""
         size = len(inputs[0])
         if self._replays is None or 2 * size > self.chunk:
@@ -224,7 +224,8 @@ class Oracle:
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
         parts, mode = [], self._reduction(len(images)) or self._exact
-        name, work = (self.view, mode is self._exact, loss), partial(self._differentiate, mode, loss)
+        # A recording reads the mode's copies of the weights, so its name must keep the mode alive.
+        name, work = (self.view, mode, loss), partial(self._differentiate, mode, loss)
         # A model that was never studied is in training, where spare rows would shift its batch statistics.
         for rows, size in self._pieces(len(images), pad=len(self._sample) > 0):
             inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]

@@ -18,6 +18,7 @@ def replayable(model: nn.Module) -> bool:
     """Tell whether `model` surely launches the same kernels in every pass. A user's own code may not."""
     return all(
         type(part).__module__.startswith(_KNOWN_CODE)
+        and getattr(part, "momentum", 0) is not None  # such a batch norm reads its count on the host
         and not any(map(vars(part).get, (*_ADDITIONS, "randomised", "calls_user_code")))
         for part in model.modules()
     )

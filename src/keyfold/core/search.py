@@ -16,6 +16,8 @@ from keyfold.core.threats import Threat
 QUERY_DRAWS = 3
 """How often a query attack repeats each query to a randomised model. Every repeat counts against its budget."""
 
+_RULED_OUT = 50
+
 
 class Probe(NamedTuple):
     """What one gradient pass shows of the N active images. The margin is negative where the view is fooled."""
@@ -160,9 +162,10 @@ class Search:
 
     def slack(self, logits: Tensor) -> Tensor | float:
         """Return the margin by which a success must clear the boundary: more than batching or TF32 can move it."""
-        if not logits.is_cpu:
-            return logits.abs().amax(1) * 2e-3
-        return logits.abs().amax(1) * 1e-5 if self.minimal else 0.0
+        if logits.is_cpu and not self.minimal:
+            return 0.0
+        in_play = logits > logits.amax(1, keepdim=True) - _RULED_OUT
+        return logits.abs().where(in_play, 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
 
     def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
@@ -231,7 +234,12 @@ class Search:
 
     def conclude(self, points: Tensor) -> None:
         """Make `points` the result for the active images unseen: the caller checks every result in any case."""
-        self.best[self._index] = self._shown(points)
+        points = self._shown(points)
+        if self.stop_early and not self.oracle.randomised and (close := self.active(self._cost) < 0).any():
+            # A success that was too thin to end the search may yield only to a point that is seen to be better.
+            self.query(points, where=close)
+            points = torch.where(per_image(close, points), self.active(self.best), points)
+        self.best[self._index] = points
 
     @property
     def repeats(self) -> int:
