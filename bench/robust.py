@@ -24,7 +24,7 @@ EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
 RESNET18 = {
     "arch": "resnet18-silu",
     "examples": Adversarial(steps=2, step_size=0.5, trades=5),
-    "epochs": 48,
+    "epochs": 44,
     "batch_size": 512,
     "weight_decay": 0.1,
     "shift": 3,

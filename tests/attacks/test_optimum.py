@@ -119,7 +119,7 @@ def test_hop_skip_jump_finds_a_start_in_a_batch_of_one_class(seed):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["fmn", "fab", "deepfool"])
+@pytest.mark.parametrize("method", ["fmn", "fab", "deepfool", "cw"])
 def test_a_class_that_is_ruled_out_changes_nothing(method, device):
     model, images, labels = problem(device, 4)
     model[1].bias[3] = -1e6

@@ -122,3 +122,13 @@ def test_access_is_enforced():
 def test_a_useless_model_is_named(model, message):
     with pytest.raises(kf.KeyfoldError, match=message), consult(model, pictures()):
         pass
+
+
+def test_a_class_that_is_ruled_out_hides_no_randomness():
+    model = seeded(NETS["folded"]).eval()
+
+    def masked(images):
+        return model(images + 0.1 * torch.randn_like(images)).index_fill(1, torch.tensor(0), -1e9)
+
+    with consult(masked, pictures()) as oracle:
+        assert oracle.randomised

@@ -10,6 +10,15 @@ from torch import Tensor
 
 from keyfold.core.images import REJECTED
 
+RULED_OUT = 50
+"""A class this far below the top one has no say in the scale of the logits: models mask classes with -10,000."""
+
+
+def in_play(logits: Tensor) -> Tensor:
+    """Return N×K logits with the top one in place of each that is ruled out."""
+    top = logits.amax(1, keepdim=True)
+    return logits.where(logits > top - RULED_OUT, top)
+
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, classes[:, None])[:, 0]

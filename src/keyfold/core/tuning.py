@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from keyfold.core.devices import gpu_bytes
+from keyfold.core.losses import RULED_OUT
 
 Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
@@ -165,4 +166,5 @@ def agrees(forward: Forward, sample: Tensor, expected: Tensor, tolerance: float)
             error = (forward(sample).float() - expected).abs().max()
     except Exception:  # a shortcut that this model cannot take is left out, whatever the reason
         return False
-    return bool(error <= tolerance * (expected - expected.mean(1, keepdim=True)).abs().max())
+    floored = expected.maximum(expected.amax(1, keepdim=True) - RULED_OUT)
+    return bool(error <= tolerance * (floored - floored.mean(1, keepdim=True)).abs().max())
