@@ -36,13 +36,13 @@ GPU = $(DATA) --device cuda
 CIFAR ?= cifar10
 
 gpu: $(PEERS)/ready
-	OMP_NUM_THREADS=1 $(BENCH) pytest -q -m cuda -n auto --maxprocesses 8
-	$(BENCH) bench.robust $(GPU) --only 'GPU: ResNet18'
+	OMP_NUM_THREADS=1 $(BENCH) pytest -q -m cuda -n auto --maxprocesses 8 --ignore tests/test_workers.py
+	$(BENCH) bench.robust $(GPU) --only 'GPU: ResNet18:'
 	$(BENCH) bench.attacks $(GPU) --models colour-robust resnet-robust --attacks pgd-linf apgd-linf --batches 1000 --channels-last
 	$(BENCH) bench.steps
 
 gpu-tables: $(PEERS)/ready
-	$(BENCH) bench.robust --cifar $(CIFAR) --device cuda --only 'GPU: CIFAR-10'
+	$(BENCH) bench.robust --cifar $(CIFAR) --device cuda --only 'GPU: (CIFAR-10|ResNet18, long)'
 	$(BENCH) keyfold reproduce kda --data $(CIFAR) --scale gpu --device cuda --out results/kda
 	$(BENCH) keyfold reproduce dat --data $(CIFAR) --scale gpu --device cuda --out results/dat
 

@@ -16,6 +16,7 @@ import keyfold as kf
 from bench import jobs
 from bench.common import THREATS, print_table, timed
 from keyfold.core.losses import Goal, lead, log_odds
+from keyfold.core.progress import show_progress
 from keyfold.core.threats import parse_threat
 from keyfold.training import Adversarial
 
@@ -23,14 +24,15 @@ BOTH = ["linf:0.1", "l0:3"]
 EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
 RESNET18 = {
     "arch": "resnet18-silu",
-    "examples": Adversarial(steps=2, step_size=0.5, trades=5),
-    "epochs": 44,
+    "examples": Adversarial(steps=2, step_size=0.5),
+    "epochs": 18,
     "batch_size": 512,
     "weight_decay": 0.1,
     "shift": 3,
     "flip": True,
     "averaging": 0.1,
 }
+LONG = {"examples": Adversarial(steps=2, step_size=0.5, trades=5), "epochs": 44}
 
 # name: data, changes to the recipe, what is measured after training
 RUNS = {
@@ -43,7 +45,8 @@ RUNS = {
     "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
     "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, ("the union",)),
     "GPU: CIFAR-10": ("cifar", {}, EVERY_CHECK),
-    "GPU: ResNet18": ("cifar", RESNET18, ("white-box", "AutoAttack")),
+    "GPU: ResNet18": ("cifar", RESNET18, ("white-box",)),
+    "GPU: ResNet18, long": ("cifar", RESNET18 | LONG, ("white-box", "AutoAttack")),
 }
 UNBALANCED = {0: 350, 2: 100, 4: 50}  # T-shirts, pullovers and coats, which are easily confused
 
@@ -85,7 +88,8 @@ def measure(name, options):
     if check == "training":
         settings = {"threat": threat, "device": options.device} | changes
         started = time.process_time()
-        model, seconds = timed(lambda: kf.train(data, **settings), options.device)
+        with show_progress():
+            model, seconds = timed(lambda: kf.train(data, **settings), options.device)
         kf.save(model, folder, overwrite=True)
         return {"seconds": seconds, "processor": time.process_time() - started}
     model = kf.load(folder, device=options.device).requires_grad_(False)

@@ -76,7 +76,7 @@ def measure(job, options):
     else:
         (peer,) = (peer for peer in case.peers if peer.name == job.contender)
         importlib.import_module(peer.module)
-        run, sizes = peer.run, sizes + [size for size in _PEER_BATCHES if size < sizes[0]]
+        run, sizes = peer.run, sizes + [size for size in _PEER_BATCHES if size < sizes[0] and device == "cpu"]
 
     def once(size):
         model = Counted(network, device, clocked=not case.peers)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import in_play, margin
+from keyfold.core.losses import floored, margin
 from keyfold.core.search import Probe, Search
 from keyfold.core.threats import L0, TINY, feasible, l2_size
 
@@ -45,7 +45,7 @@ class CarliniWagner(Attack):
         rows.clock, rows.age, rows.solves = search.full(0), search.full(0), search.full(0)
         first = search.gradient(rows.point, margin, offer=False)
         gradient = feasible(first.gradient, rows.point)
-        gap = first.margin.abs() + 0.05 * in_play(first.logits).std(1)
+        gap = first.margin.abs() + 0.05 * floored(first.logits).std(1)
         {"l2": self._l2, "linf": self._linf, "l0": self._l0}[search.threat.norm](search, rows, gradient, gap)
 
     def _descend(self, rows: SimpleNamespace, probe: Probe, penalty: Tensor, size: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import Goal, in_play, lead, margin
+from keyfold.core.losses import Goal, floored, lead, margin
 from keyfold.core.search import Search
 from keyfold.core.threats import TINY, Threat
 
@@ -44,7 +44,7 @@ class FAB(Attack):
                 past = (
                     1e-4
                     * torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50))
-                    * in_play(probe.logits).std(1)
+                    * floored(probe.logits).std(1)
                 )
                 gap = past + search.slack(probe.logits) - probe.loss
                 home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)

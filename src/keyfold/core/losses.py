@@ -10,14 +10,12 @@ from torch import Tensor
 
 from keyfold.core.images import REJECTED
 
-RULED_OUT = 50
-"""A class this far below the top one has no say in the scale of the logits: models mask classes with -10,000."""
+_RULED_OUT = 50
 
 
-def in_play(logits: Tensor) -> Tensor:
-    """Return N×K logits with the top one in place of each that is ruled out."""
-    top = logits.amax(1, keepdim=True)
-    return logits.where(logits > top - RULED_OUT, top)
+def floored(logits: Tensor) -> Tensor:
+    """Return N×K logits with none far below the top one, so that a class masked with -10,000 sets no scale."""
+    return logits.maximum(logits.amax(1, keepdim=True) - _RULED_OUT)
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

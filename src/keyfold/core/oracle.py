@@ -169,8 +169,7 @@ class Oracle:
             padded = size = min(self.chunk, count - start)
             if self.device.type != "cpu":
                 # Spare rows are nearly free in a network, but not in a server or other foreign code.
-                wanted = max(size, 16, min(self._busy // 8, 1024) if self._replays else 0)
-                padded = min(self.chunk, 1 << (wanted - 1).bit_length()) if self._survey.activations else size
+                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length())) if self._survey.activations else size
             elif size > 16:
                 padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
                 size = min(size, padded)

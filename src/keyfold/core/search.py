@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.images import per_image
-from keyfold.core.losses import Goal, Loss, in_play
+from keyfold.core.losses import Goal, Loss, floored
 from keyfold.core.oracle import GRADIENT_DRAWS, Oracle
 from keyfold.core.threats import Threat
 
@@ -162,7 +162,7 @@ class Search:
         """Return the margin by which a success must clear the boundary: more than batching or TF32 can move it."""
         if logits.is_cpu and not self.minimal:
             return 0.0
-        return in_play(logits).abs().amax(1) * (1e-5 if logits.is_cpu else 2e-3)
+        return logits.abs().where(logits == floored(logits), 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
 
     def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""

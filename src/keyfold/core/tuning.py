@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from keyfold.core.devices import gpu_bytes
-from keyfold.core.losses import RULED_OUT
+from keyfold.core.losses import floored
 
 Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
@@ -166,5 +166,5 @@ def agrees(forward: Forward, sample: Tensor, expected: Tensor, tolerance: float)
             error = (forward(sample).float() - expected).abs().max()
     except Exception:  # a shortcut that this model cannot take is left out, whatever the reason
         return False
-    floored = expected.maximum(expected.amax(1, keepdim=True) - RULED_OUT)
-    return bool(error <= tolerance * (floored - floored.mean(1, keepdim=True)).abs().max())
+    logits = floored(expected)
+    return bool(error <= tolerance * (logits - logits.mean(1, keepdim=True)).abs().max())
