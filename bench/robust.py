@@ -25,7 +25,7 @@ EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
 RESNET18 = {
     "arch": "resnet18-silu",
     "examples": Adversarial(steps=2, step_size=0.5),
-    "epochs": 18,
+    "epochs": 13,
     "batch_size": 512,
     "weight_decay": 0.1,
     "shift": 3,

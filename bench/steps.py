@@ -29,7 +29,6 @@ CASES = {
     "robust, tiled": (ROBUST, (1, 28, 28), 128),
     "kda, compact": (KDA, (1, 28, 28), 128),
     "robust, resnet18-silu": (ROBUST.but(arch="resnet18-silu"), (3, 32, 32), 512),
-    "robust, resnet18": (ROBUST.but(arch="resnet18"), (3, 224, 224), 64),
 }
 
 
@@ -51,11 +50,7 @@ class Compiled(torch.nn.Module):
 
 
 WAYS = {
-    "float32": lambda _: [
-        patch("keyfold.training.loop.replayable", lambda _: False),
-        patch("keyfold.training.loop.has_fast_bfloat16", lambda _: False),
-    ],
-    "bfloat16": lambda _: [patch("keyfold.training.loop.replayable", lambda _: False)],
+    "launched": lambda _: [patch("keyfold.training.loop.replayable", lambda _: False)],
     "replayed": lambda _: [],
     "compiled": lambda arch: [
         patch.dict(ARCHITECTURES, {arch: partial(Compiled, ARCHITECTURES[arch])}),
@@ -89,7 +84,7 @@ def measure(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="^(?!.*(tiled|compact|18): compiled)", help="a pattern for 'case: way'")
+    parser.add_argument("--only", default="^(?!.*(tiled|compact): compiled)", help="a pattern for 'case: way'")
     jobs.add_options(parser, "steps.jsonl")
     parser.set_defaults(device="cuda")
     options = parser.parse_args()

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from keyfold.training import train as train
     from keyfold.workers import cluster as cluster
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names are imported on first use, so that `keyfold --help` does not wait for PyTorch.
 _HOMES = {

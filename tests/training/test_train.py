@@ -121,13 +121,13 @@ def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
     assert torch.equal(weights(model.members[0]), snapshots[0]), "the last epoch was clearly worse than the first"
 
 
-@pytest.mark.parametrize(("short", "added"), [(0.9, 2), (0.25, 0)])
-def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeypatch, short, added):
+@pytest.mark.parametrize(("short", "ramp", "added"), [(0.9, 0.15, 2), (0.25, 0.15, 0), (0.9, 0.5, 1)])
+def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeypatch, short, ramp, added):
     hardened = []
     monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: short if call[3] < 10 else 0.2)
     monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
     monkeypatch.setattr(objectives.Online, "harden", lambda self: hardened.append(self))
-    quick(few, "robust", epochs=3)
+    quick(few, "robust", epochs=3, examples=Adversarial(ramp=ramp))
     assert len(hardened) == added
 
 

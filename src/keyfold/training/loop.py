@@ -175,7 +175,8 @@ class _Loop:
             copy_into(self.average, self.watch.best)
             torch._foreach_zero_(list(self.optimiser.state().values()))
             self.objective.harden()
-        elif self._dodges(accuracy):
+        # Until it has met the whole budget, a network is merely easy prey for a longer attack.
+        elif done / self.epochs > self.objective.ramp and self._dodges(accuracy):
             note(f"After epoch {done} the network dodges its training attack: going on with a stronger one.")
             self.objective.harden()
 
