@@ -111,6 +111,15 @@ def test_dat_has_every_figure(dat_run):
     assert report.settings["Test images"].model_dump() == {"paper": "1,000", "ours": "12"}
 
 
+def test_the_gpu_scale_has_each_deep_network_and_no_one_pixel(data, tmp_path):
+    scale = kda_scales((3, 32, 32))["gpu"].but(cw_steps=2, cw_searches=1, draws=1).trained(batch_size=32)
+    few = replace(data, train=data.train[:64])
+    report = reproduce("kda", few, tmp_path, scale=scale, arch="tiled", epochs=1, limit=4, device="cpu")
+    deep = [f"Table {number}, {network}" for network in ("VGG16", "ResNet18") for number in ("2", "7b")]
+    assert [table.name for table in report.tables] == ["Table 1", "Table 5", "Table 7a", *deep]
+    assert report.finished and "OnePixel" not in report.settings
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("paper", "scale"), [("kda", KDA), ("dat", DAT)])
 def test_both_run_and_resume_on_a_gpu(data, tmp_path, paper, scale):
