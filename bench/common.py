@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 import keyfold as kf
-from keyfold.data import Preprocessing, Split
+from keyfold.data import Split
+from keyfold.data.decoding import shape_of
 from keyfold.models.resumable import trained_once
 from keyfold.training import Adversarial
 from keyfold.training.trainer import plan_training
@@ -27,9 +28,8 @@ def cached_model(data, recipe, device, *, key=None, seed=0, **settings):
 
 def training_data(images, classes):
     """Return uint8 `images` as a training set whose labels take `classes` values in turn."""
-    split, (planes, height, width) = Split(images, torch.arange(len(images)) % classes), images.shape[1:]
-    preprocessing = Preprocessing(channels=planes, height=height, width=width)
-    return kf.Data(split, split[:0], split[:0], tuple(map(str, range(classes))), preprocessing)
+    split = Split(images, torch.arange(len(images)) % classes)
+    return kf.Data(split, split[:0], split[:0], tuple(map(str, range(classes))), shape_of(images))
 
 
 def noise_data(count, shape):

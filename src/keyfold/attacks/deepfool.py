@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import Goal, Loss, floored
+from keyfold.core.losses import Goal, Loss
 from keyfold.core.search import Answer, Search
 from keyfold.core.threats import TINY, feasible
 
@@ -47,8 +47,7 @@ class DeepFool(Attack):
                 len(search), -1
             )
             # The floor grows, so that an image stuck just short of the real decision gets across.
-            floor = search.slack(probe.logits) + 1e-4 * 1.3**step * floored(probe.logits).std(1)
-            gaps = probe.loss.abs() + floor[:, None]
+            gaps = probe.loss.abs() + search.clearance(probe.logits, 1.3**step)[:, None]
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]
             if step < _CAUTIOUS and threat.norm == "l2":

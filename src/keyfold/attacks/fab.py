@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.images import per_image
-from keyfold.core.losses import Goal, floored, lead, margin
+from keyfold.core.losses import Goal, lead, margin
 from keyfold.core.search import Search
 from keyfold.core.threats import TINY, Threat
 
@@ -41,12 +41,8 @@ class FAB(Attack):
                 goal = Goal(search.goal.labels, rows.aim)
                 probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.
-                past = (
-                    1e-4
-                    * torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50))
-                    * floored(probe.logits).std(1)
-                )
-                gap = past + search.slack(probe.logits) - probe.loss
+                growth = torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50))
+                gap = search.clearance(probe.logits, growth) - probe.loss
                 home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)
                 here = _onto_plane(threat, rows.point, probe.gradient, gap)
                 home = _onto_plane(threat, search.origin, probe.gradient, home_gap)

@@ -164,6 +164,10 @@ class Search:
             return 0.0
         return logits.abs().where(logits == floored(logits), 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
 
+    def clearance(self, logits: Tensor, growth: Tensor | float) -> Tensor:
+        """Return how far past the boundary a step onto it should aim: the slack, and `growth` times a sliver more."""
+        return self.slack(logits) + 1e-4 * growth * floored(logits).std(1)
+
     def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
         settled = self.oracle.settles(len(points)) and not self.eight_bit

@@ -19,6 +19,7 @@ from keyfold.defence import Key
 from keyfold.evaluation.efforts import Effort
 from keyfold.models.resumable import trained_once
 from keyfold.training import Adversarial, Classifier, Clean, Recipe
+from keyfold.training.recipe import usual_shift
 from keyfold.training.trainer import Plan, plan_training
 
 # Other people's models have no tone curve, and so their stand-ins have none.
@@ -82,7 +83,7 @@ def train_surrogates(
             data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
         )
     else:
-        alike = plan_training(data, _STAND_IN, threats=list(threats), shift=min(data.preprocessing.shape[1:]) // 24)
+        alike = plan_training(data, _STAND_IN, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
     counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)

@@ -34,6 +34,11 @@ def budgeted(threats: Threats) -> tuple[Threat, ...]:
     return parsed
 
 
+def usual_shift(shape: Shape) -> int:
+    """Return the largest random shift, in pixels, that suits C×H×W images."""
+    return min(shape[1:]) // 24
+
+
 class Clean(Spec):
     """Train on the images as they are."""
 
@@ -140,7 +145,7 @@ class Recipe(Spec):
         gentle = not built_in and not isinstance(self.examples, Adversarial)
         rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
         epochs = self.epochs or max(self.passes, enough)
-        shift = min(shape[1:]) // 24 if epochs > _EPOCHS_WITHOUT_OVERFITTING else 0
+        shift = usual_shift(shape) if epochs > _EPOCHS_WITHOUT_OVERFITTING else 0
         norms = {parse_threat(threat).norm for threat in self.threats}
         # A curve's steep parts are cheap to cross in L2, and training there learns to hide them from the attack.
         tone = "l2" not in norms if self.layout.tone is None else self.layout.tone
