@@ -144,18 +144,29 @@ def plain(image: Image.Image, channels: int) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def fit(image: Image.Image, target: Target) -> bytes:
-    """Resize and crop a plain image, and return its pixels in C×H×W order."""
+def resized_size(target: Target) -> tuple[int, int]:
+    """Return the width and height that an image is resized to cover, before its centre is cut out."""
     # The small term keeps a fraction such as 224 / 232 from giving 231.
     width, height = (math.floor(side / target.crop_fraction + 1e-6) for side in (target.width, target.height))
+    return width, height
+
+
+def crop_box(width: int, height: int, target: Target) -> tuple[int, int, int, int]:
+    """Return the left, top, right and bottom of the centre that is cut from a resized image."""
+    halve = round if target.crop_rounding == "nearest" else math.floor
+    left, top = halve((width - target.width) / 2), halve((height - target.height) / 2)
+    return left, top, left + target.width, top + target.height
+
+
+def fit(image: Image.Image, target: Target) -> bytes:
+    """Resize and crop a plain image, and return its pixels in C×H×W order."""
+    width, height = resized_size(target)
     if target.resize == "crop":
         if image.width * height > image.height * width:
             width = height * image.width // image.height
         else:
             height = width * image.height // image.width
-    halve = round if target.crop_rounding == "nearest" else math.floor
-    left, top = halve((width - target.width) / 2), halve((height - target.height) / 2)
-    box = (left, top, left + target.width, top + target.height)
+    box = crop_box(width, height, target)
     resample = _FILTERS[target.interpolation]
     if width * height > 32 * target.width * target.height:
         # A long thin image would grow without bound, so only the part that is kept is resized.

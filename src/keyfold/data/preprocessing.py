@@ -1,14 +1,18 @@
 """How an image file becomes the pixels that a model sees."""
 
+import io
 import os
 from typing import Literal
 
+import numpy as np
 import torch
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from keyfold.core.errors import DataError
 from keyfold.core.files import PathLike
+from keyfold.core.images import shape_text
 from keyfold.data import pixels
 
 MAX_CHANNELS = 64
@@ -52,3 +56,20 @@ class Preprocessing(BaseModel):
         except pixels.Unreadable as error:
             raise DataError(f"cannot read {item if isinstance(item, str) else 'the image'}: {error}") from None
         return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(self.shape)
+
+    def encode(self, image: Tensor) -> bytes:
+        """Return a PNG file that `decode` turns back into exactly `image`, which is uint8 C×H×W.
+
+        The file has the size that images are resized to, so resizing leaves it alone and the crop takes `image`.
+        """
+        target = self.target()
+        if image.dtype != torch.uint8 or image.shape != self.shape:
+            raise DataError(
+                f"the image must be uint8 {shape_text(self.shape)}, not {image.dtype} {shape_text(image.shape)}"
+            )
+        width, height = pixels.resized_size(target)
+        left, top, right, bottom = pixels.crop_box(width, height, target)
+        margins = ((top, height - bottom), (left, width - right), (0, 0))
+        padded = np.pad(image.permute(1, 2, 0).cpu().numpy(), margins, mode="edge")
+        Image.fromarray(padded[..., 0] if self.channels == 1 else padded).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
