@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from data.writers import NAMES, contents, encode, expected, folders, pictures, put
 
 from keyfold.core.errors import DataError
-from keyfold.data import Preprocessing, load_data, load_test
+from keyfold.data import Preprocessing, Split, load_data, load_test
 
 X, Y = pictures(45)
 
@@ -112,3 +114,22 @@ def test_a_class_that_the_model_lacks_or_has_twice(tmp_path, classes, message):
     put(tmp_path / "crane/a.png", encode(X[0]))
     with pytest.raises(DataError, match=message):
         load_test(tmp_path, classes=classes)
+
+
+def test_rows_remember_their_files(tmp_path):
+    train = load_data(folders(tmp_path, X, Y)).train
+    for part in (train, train[3:9], train[torch.tensor([7, 2])], train[train.labels == 1]):
+        assert [X[int(Path(file).stem)].tobytes() for file in part.sources] == [
+            image.permute(1, 2, 0).numpy().tobytes() for image in part.images
+        ]
+    assert load_test((X, Y)).test.sources is None
+
+
+def test_a_sample_holds_each_class_in_proportion():
+    rows, labels = torch.arange(1000), torch.tensor([0] * 600 + [1] * 300 + [2] * 100)
+    chosen = Split(rows, labels).sample(50)
+    assert chosen.labels.bincount().tolist() == [30, 15, 5]
+    assert chosen.images.diff().min() > 0
+    mixed = Split(rows, labels[np.random.default_rng(0).permutation(1000)])
+    assert mixed.sample(50).images.tolist() == list(range(50))
+    assert len(mixed.sample(None)) == len(mixed.sample(5000)) == 1000

@@ -1,13 +1,14 @@
 """Labelled images, split for training, validation and testing."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from keyfold.data.mixing import sample_rows
 from keyfold.data.preprocessing import Preprocessing
 from keyfold.data.storage import batches, hash_images, take
 
@@ -23,6 +24,8 @@ class Split:
 
     images: Tensor
     labels: Tensor
+    sources: tuple[str, ...] | None = field(default=None, repr=False, kw_only=True)
+    """The file that each row came from, or a name such as `test.parquet[17]`. Tensors have none."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -31,10 +34,21 @@ class Split:
         return iter((self.images, self.labels))
 
     def __getitem__(self, rows: slice | Tensor) -> "Split":
+        sources = self.sources
+        if sources is not None:
+            chosen = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows]
+            sources = tuple(sources[row] for row in chosen.reshape(-1).tolist())
         if isinstance(rows, Tensor) and rows.ndim == 1 and len(rows) > _BATCH:
             indices = torch.arange(len(self))[rows.cpu()]
-            return Split(take(self.images, indices), self.labels[rows])
-        return Split(self.images[rows], self.labels[rows])
+            return Split(take(self.images, indices), self.labels[rows], sources=sources)
+        return Split(self.images[rows], self.labels[rows], sources=sources)
+
+    def sample(self, count: int | None) -> "Split":
+        """Return the first `count` rows if they are well mixed, or else each class in proportion, in their order."""
+        if count is None:
+            return self
+        rows = sample_rows(self.labels.cpu().numpy(), count)
+        return self[rows if isinstance(rows, slice) else torch.from_numpy(rows)]
 
     @cached_property
     def hashes(self) -> Tensor:
@@ -62,3 +76,5 @@ class Data:
     preprocessing: Preprocessing
     prepared: bool = False
     """Whether `preprocessing` made these pixels, from files or by resizing, rather than the caller."""
+    findings: Mapping[str, str] = field(default_factory=dict)
+    """What a report should say of the data, as one sentence for each kind, such as `left_out`."""

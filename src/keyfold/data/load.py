@@ -1,5 +1,6 @@
 """The entry points: any source to a `Data`, and unlabelled files to a tensor."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from keyfold.data.preprocessing import MAX_SIDE, Preprocessing
 from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
 from keyfold.data.readers.objects import read_object
-from keyfold.data.source import TEST, TRAIN, VAL, Encoded, Source
+from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source
 from keyfold.data.splitting import assign, seen_in_test, stratified_order
 from keyfold.data.storage import hash_images, take
 
@@ -123,17 +124,28 @@ def _load(
     # A caller's own tensors keep their order in an audit, so that its rows line up with theirs.
     keep_test_order = (source.splits == TEST).any() or (not named and (for_audit or seen is not None))
 
+    sources = _row_names(source, Path(given).name) if named else None
+
     def gather(split: int) -> Split:
         rows = np.flatnonzero(splits == split)
         if not source.ordered or (split == VAL) or (split == TEST and not keep_test_order):
             rows = rows[stratified_order(hashes[rows], labels[rows])]
         whole = not named and np.array_equal(rows, np.arange(len(labels)))
         chosen = images if whole else take(images, torch.from_numpy(rows))
-        result = Split(chosen, torch.from_numpy(labels[rows]).to(images.device))
+        origins = None if sources is None else tuple(sources[row] for row in rows.tolist())
+        result = Split(chosen, torch.from_numpy(labels[rows]).to(images.device), sources=origins)
         vars(result)["hashes"] = torch.from_numpy(hashes[rows])
         return result
 
     return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, named or images is not source.images)
+
+
+def _row_names(source: Source, name: str) -> list[str]:
+    if source.row_name:
+        return list(map(source.row_name, range(len(source.labels))))
+    counters = [itertools.count() for _ in SPLIT_NAMES]
+    prefixes = [f"{name}:{split}" if source.splits.any() else name for split in SPLIT_NAMES]
+    return [f"{prefixes[split]}[{next(counters[split])}]" for split in source.splits.tolist()]
 
 
 def _check_shape(images: Tensor, preprocessing: Preprocessing) -> None:
@@ -170,14 +182,15 @@ def _adapt(
         labels, _ = resolve(Source(images, own, np.zeros_like(own), data.classes), classes, for_audit=False)
         if images is split.images and np.array_equal(labels, own):
             return split
-        return Split(images, torch.from_numpy(labels).to(split.labels.device))
+        return Split(images, torch.from_numpy(labels).to(split.labels.device), sources=split.sources)
 
     train, val, test = adapt(data.train), adapt(data.val), adapt(data.test)
+    findings = dict(data.findings)
     if trained_on is not None:
         seen = seen_in_test(np.ones(len(test), bool), test.hashes.numpy(), trained_on.cpu().numpy())
         if seen.any():
             test = test[torch.from_numpy(np.flatnonzero(~seen))]
+            findings["left_out"] = f"Left {seen.sum():,} images out of the test set: the model was trained on them."
     names = data.classes if classes is None else tuple(classes)
-    return Data(
-        train, val, test, names, preprocessing, data.prepared or preprocessing.shape != data.preprocessing.shape
-    )
+    prepared = data.prepared or preprocessing.shape != data.preprocessing.shape
+    return Data(train, val, test, names, preprocessing, prepared, findings)

@@ -16,6 +16,7 @@ from keyfold.data.pixels import Item
 from keyfold.data.storage import Ints
 
 TRAIN, VAL, TEST = range(3)
+SPLIT_NAMES = ("train", "val", "test")
 SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
@@ -57,6 +58,8 @@ class Source:
     """Whether the labels are the data set's own numbers, rather than our numbering of its names."""
     ordered: bool = True
     """Whether the order of the rows means something, as that of a folder's files does not."""
+    row_name: Callable[[int], str] | None = None
+    """Where a given row came from. Without it, rows are numbered within their splits."""
 
 
 def split_column(counts: Iterable[tuple[int, int]]) -> Ints:

@@ -114,4 +114,6 @@ def read_folders(root: Path) -> Source:
     labels, names = number(classes)
     check_spelling(names, root)
     images_in = Encoded.from_paths(paths, root)
-    return Source(images_in, labels, np.array(splits, np.int64), names, numbered=False, ordered=False)
+    return Source(
+        images_in, labels, np.array(splits, np.int64), names, numbered=False, ordered=False, row_name=images_in.name
+    )

@@ -108,9 +108,14 @@ def read_parquet(root: Path, files: Sequence[Path]) -> Source:
         index = bisect_right(starts, row) - 1
         return f"{shards[index].path}, row {row - starts[index] + 1}"
 
+    def row_name(row: int) -> str:
+        index = bisect_right(starts, row) - 1
+        path = shards[index].path
+        return f"{path.name if path == root else path.relative_to(root).as_posix()}[{row - starts[index]}]"
+
     def items() -> Iterator[bytes]:
         return (content for shard in shards for content in _images(shard))
 
     images = Encoded(len(labels), items, name, str(root.resolve()), stamp_files(shard.path for shard in shards))
     column = split_column((shard.split, len(shard.labels)) for shard in shards)
-    return Source(images, labels, column, names, numbered=kind is int)
+    return Source(images, labels, column, names, numbered=kind is int, row_name=row_name)

@@ -201,4 +201,4 @@ def read_tables(root: Path, files: Sequence[Path]) -> Source:
             raise DataError(f"{root} gives {file} two labels, {names[other]!r} and {names[label]!r}")
     images = Encoded.from_paths([file for file, _, _ in records], root)
     column = np.array([split for _, _, split in records], np.int64)
-    return Source(images, labels, column, names, numbered=False, ordered=False)
+    return Source(images, labels, column, names, numbered=False, ordered=False, row_name=images.name)
