@@ -11,6 +11,9 @@ from keyfold.core.errors import DataError
 REJECTED = -1
 """The label of an image on which a model declines to decide."""
 
+# Undoing a normalisation or resizing in float32 can leave values this far outside [0, 1].
+_ROUNDING = 1e-5
+
 
 def _as_tensor(value: Any, what: str) -> Tensor:
     if isinstance(value, Tensor):
@@ -34,11 +37,14 @@ def check_images(value: Any) -> Tensor:
         low, high = (float(bound) for bound in images.aminmax())
         if not np.isfinite([low, high]).all():
             raise DataError("images hold NaN or infinite values")
-        if low < 0 or high > 1:
+        rounding = max(_ROUNDING, torch.finfo(images.dtype).eps)
+        if low < -rounding or high > 1 + rounding:
             raise DataError(
                 f"images must lie in [0, 1], but span [{low:.8g}, {high:.8g}]: "
                 "divide by 255 if needed, and move normalisation into the model"
             )
+        if low < 0 or high > 1:
+            images = images.clamp(0, 1)
     return images.float()
 
 

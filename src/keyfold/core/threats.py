@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.errors import SettingError, require
-from keyfold.core.images import from_levels, per_image
+from keyfold.core.images import from_levels, per_image, shape_text
 
 TINY = 1e-30
 
@@ -92,6 +92,15 @@ class Threat(ABC):
     @abstractmethod
     def widest(self, shape: tuple[int, ...]) -> float:
         """Return the budget that reaches every C×H×W image from every other."""
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise `SettingError` if the budget is more than any two C×H×W images are apart."""
+        widest = self.widest(shape)
+        require(
+            self.budget is None or self.budget <= widest,
+            f"the budget of {self} covers every image: no two images of {shape_text(shape)} in [0, 1] are more than "
+            f"{widest:.4g} apart. If it is in 8-bit levels, divide it by 255",
+        )
 
     def confine(self, origin: Tensor, points: Tensor) -> Tensor:
         """Project so that the budget holds in float32 as well, where adding and subtracting round."""

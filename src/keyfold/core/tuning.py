@@ -4,6 +4,7 @@ Every shortcut is tried on sample images and kept only if the logits stay the sa
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from keyfold.core.devices import gpu_bytes
+from keyfold.core.errors import require
 from keyfold.core.losses import floored
 
 Forward = Callable[[Tensor], Tensor]
@@ -27,7 +29,13 @@ _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias
 
 @functools.cache
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Tell whether `device` multiplies bfloat16 in hardware. Elsewhere it is slower than float32."""
+    """Tell whether `device` multiplies bfloat16 in hardware. Elsewhere it is slower than float32.
+
+    `KEYFOLD_BFLOAT16=0` or `1` in the environment overrides the answer.
+    """
+    if forced := os.environ.get("KEYFOLD_BFLOAT16"):
+        require(forced in ("0", "1"), f"KEYFOLD_BFLOAT16 must be 0 or 1, not '{forced}'")
+        return forced == "1"
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
