@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from keyfold.defence import Key as Key
     from keyfold.evaluation.auditor import audit as audit
     from keyfold.evaluation.report import Report as Report
+    from keyfold.models.architecture import open_architecture as open_architecture
     from keyfold.models.bundle import load as load
     from keyfold.models.bundle import save as save
-    from keyfold.models.opening import open_architecture as open_architecture
     from keyfold.models.opening import open_model as open_model
+    from keyfold.models.training import train as train
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
-    from keyfold.training import train as train
     from keyfold.workers import cluster as cluster
 
 __version__ = "0.3.0"
@@ -49,8 +49,10 @@ _HOMES = {
     "evaluation.auditor": ("audit",),
     "evaluation.report": ("Report",),
     "models.bundle": ("load", "save"),
-    "models.opening": ("open_architecture", "open_model"),
-    "training": ("Classifier", "Recipe", "train"),
+    "models.architecture": ("open_architecture",),
+    "models.opening": ("open_model",),
+    "models.training": ("train",),
+    "training": ("Classifier", "Recipe"),
     "workers": ("cluster",),
 }
 _PACKAGES = ("attacks", "defence", "training")

@@ -89,7 +89,7 @@ def flip_a_bit(content):
         ("manifest.json", lambda content: content[:200], "cut short"),
         ("manifest.json", lambda _: PAGE, "not a keyfold manifest"),
         ("manifest.json", lambda content: content.replace(b'"V"', b'"D"'), "checksum"),
-        ("manifest.json", lambda content: content.replace(b'"format": 2', b'"format": 3'), "upgrade keyfold"),
+        ("manifest.json", lambda content: content.replace(b'"format": 3', b'"format": 4'), "upgrade keyfold"),
     ],
 )
 def test_a_damaged_file_is_named(bundle, name, change, reason):
@@ -142,7 +142,7 @@ def test_a_model_is_replaced_only_when_asked_and_never_at_the_cost_of_a_key(bund
 
 
 def test_a_newer_bundle_is_never_overwritten(bundle):
-    forge(bundle, format=3)
+    forge(bundle, format=4)
     with pytest.raises(OutputError, match="cannot read"):
         kf.save(untrained(), bundle, overwrite=True)
 

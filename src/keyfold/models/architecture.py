@@ -1,14 +1,25 @@
 """A network that `--arch` names, as a callable that makes fresh copies of it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import nn
 
+from keyfold.core.errors import ModelError, require
+from keyfold.core.files import PathLike
+from keyfold.core.seeds import fenced_globals
+from keyfold.data import Preprocessing
 from keyfold.models import factory, timm_models, transformers_models
-from keyfold.models.network import Found, Standardised, Statistics
+from keyfold.models.network import Found, Standardised, Statistics, check_statistics
+from keyfold.models.weights import read_weights
 from keyfold.nets import Shape
 from keyfold.nets.heads import fit_head
+from keyfold.training.starting_weights import PUBLISHED, weights_digest
+
+NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
 
 
 def is_architecture(spec: str) -> bool:
@@ -32,6 +43,13 @@ class Architecture:
     def __str__(self) -> str:
         return self.spec
 
+    @cached_property
+    def starting_weights(self) -> str | None:
+        """What a bundle records of the weights that its networks start from."""
+        if self.weights:
+            return weights_digest(read_weights(self.weights))
+        return PUBLISHED if self.pretrained and self.spec.startswith(("timm:", "hf:")) else None
+
     def __call__(self, shape: Shape, classes: int) -> nn.Module:
         model = self.wrap(self.find(shape, classes))
         fit_head(model, shape, classes, self.spec)
@@ -51,3 +69,35 @@ class Architecture:
         """Put the normalisation, if there is any, in front of a bare network."""
         statistics = self.statistics or found.statistics
         return Standardised(found.network, *statistics) if statistics else found.network
+
+
+def open_architecture(
+    spec: str,
+    *,
+    weights: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    pretrained: bool = True,
+) -> tuple[Callable[[tuple[int, int, int], int], nn.Module], Preprocessing | None]:
+    """Return an `arch` for `keyfold.train`, and the preprocessing that it was made for if that is known.
+
+    `spec` is `package.module:factory`, `file.py:factory`, `timm:NAME` or `hf:NAME`. Each network starts from `weights`,
+    or from the published ones if `pretrained`, with a new head where the number of classes differs.
+    """
+    architecture = replace(named_architecture(spec, weights, mean, std), pretrained=pretrained)
+    if not spec.startswith(("timm:", "hf:")):
+        factory.find(spec)
+        return architecture, None
+    with fenced_globals(0, torch.device("cpu")):
+        return architecture, Architecture(spec, pretrained=False).find(classes=2).preprocessing
+
+
+def named_architecture(
+    spec: str, weights: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Architecture:
+    """Return the network that `spec` names, having checked its options."""
+    require(is_architecture(spec), f"{spec!r} names no network; give {NETWORKS}")
+    file = None if weights is None else Path(weights).expanduser()
+    if file and not file.is_file():
+        raise ModelError(f"the weights {file} {'are not a file' if file.exists() else 'do not exist'}")
+    return Architecture(spec, file and file.resolve(), check_statistics(mean, std))

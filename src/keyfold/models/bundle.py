@@ -1,8 +1,10 @@
 """The bundle format: a private folder with `manifest.json` and one safetensors file. It holds no key, mask or code."""
 
 import hashlib
+import shlex
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,20 @@ from torch import Tensor
 from keyfold import __version__
 from keyfold.core.checkpoints import Tensors, nested, packed, section
 from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError
+from keyfold.core.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, require
 from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
 from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Custom, Key
 from keyfold.defence.key import as_key
+from keyfold.models.architecture import Architecture as NamedNetwork
+from keyfold.models.architecture import is_architecture, named_architecture
+from keyfold.models.fingerprint import check_fingerprints, take_fingerprints
 from keyfold.models.manifest import CHECKPOINTS, FORMAT, MANIFEST, Manifest, part_of_bundle, read_manifest
+from keyfold.models.network import saved_statistics
 from keyfold.nets import ARCHITECTURES, Architecture, architecture_for
 from keyfold.training import Classifier
 from keyfold.training.classifier import network_for
+from keyfold.training.starting_weights import UNKNOWN, starting_weights
 from keyfold.training.trainer import Arch
 
 __all__ = ["CHECKPOINTS", "MANIFEST", "OURS", "check_vacant", "key_path", "load", "read_manifest", "save"]
@@ -81,11 +88,18 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
         images=len(model.trained_on),
         weights_sha256=hashlib.sha256(content).hexdigest(),
         weights_bytes=len(content),
+        starting_weights=model.starting_weights,
+        fingerprints=take_fingerprints(model),
     )
+    beside = key_path(folder)
+    if model.key_left_out and not (beside.exists() and Key.load(beside).check == model.key_check):
+        raise SecretError(
+            "this model came from a pickle, which leaves out its key, so the bundle could not be opened: "
+            f"save the model that train returned, or put its key in {beside}"
+        )
     check_vacant(folder, overwrite=overwrite)
     with claim_folder(folder, OURS, private=True):
         check_vacant(folder, overwrite=overwrite)
-        beside = key_path(folder)
         if model.generated_key and not (beside.exists() and Key.load(beside) == model.generated_key):
             if beside.exists():
                 raise OutputError(
@@ -164,33 +178,60 @@ def _forms(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
+def _architectures(
+    folder: Path, manifest: Manifest, arch: Arch, weights: PathLike | None
+) -> tuple[Architecture, Architecture]:
+    """Return the network to put the bundle's weights in, and the one that an audit's surrogates start from."""
+    recorded = manifest.recipe.arch
+    if recorded in ARCHITECTURES:
+        require(weights is None, f"{folder} is a bundle of a built-in network, so it takes no --weights")
+        return architecture_for(recorded), architecture_for(recorded)
+    # What a bundle records is only ever shown. It would otherwise choose code to run, or a repository to fetch.
+    if arch is None or (isinstance(arch, str) and recorded.startswith("timm:") and arch != recorded):
+        spec = shlex.quote(recorded) if is_architecture(recorded) and recorded.isprintable() else "file.py:factory"
+        raise BundleError(
+            f"{folder} was trained with the network {recorded!r}, which is not built in and which a bundle never "
+            f"opens by itself: if you trust it, pass it as arch, or add --arch {spec}"
+        )
+    if isinstance(arch, str):
+        named = replace(
+            named_architecture(arch, weights, None, None), statistics=saved_statistics(folder / manifest.weights)
+        )
+        empty, start = architecture_for(replace(named, weights=None, pretrained=False)), architecture_for(named)
+    else:
+        require(weights is None, "weights need an arch that is a name, such as file.py:factory")
+        empty = start = architecture_for(arch)
+    from_file = isinstance(start.source, NamedNetwork) and start.source.weights
+    if from_file and manifest.starting_weights not in (UNKNOWN, starting_weights(start)):
+        raise ModelError(f"{from_file} does not hold the weights that the training of {folder} started from")
+    return empty, start
+
+
 def load(
     path: PathLike,
     key: Key | PathLike | None = None,
     *,
     arch: Arch = None,
     filter: Callable[[Tensor], Any] | None = None,
+    weights: PathLike | None = None,
     device: Device = "cpu",
 ) -> Classifier:
     """Open a bundle, in evaluation mode. A keyed one needs `key`, or `<path>.key` beside it.
 
     A bundle never brings code with it: pass the `arch` or `filter` again if the model was trained with your own.
+    `arch` is what `train` takes. `weights` are those that the training started from, which an audit needs.
     """
-    folder = Path(path)
+    folder, where = Path(path), choose_device(device)
     manifest = read_manifest(folder)
     recipe, key = manifest.recipe, _matching_key(folder, manifest, key)
-    if arch is None and recipe.arch not in ARCHITECTURES:
-        raise BundleError(
-            f"{folder} was trained with the network {recipe.arch!r}, which is not built in: pass it as arch"
-        )
+    architecture, start = _architectures(folder, manifest, arch, weights)
     if isinstance(recipe.layout.filter, Custom):
         recipe = recipe.but(layout=recipe.layout.but(filter=Custom(function=filter)))
-    architecture = architecture_for(recipe.arch if arch is None or recipe.arch in ARCHITECTURES else arch)
     try:
         _check_size(folder, manifest, architecture)
         model = Classifier(recipe, architecture, manifest.classes, manifest.preprocessing, key)
-        weights = _read_weights(folder, manifest, _tensors(model, torch.empty(manifest.images, dtype=torch.long)))
-        model.load_state_dict(section(weights, "model"))
+        tensors = _read_weights(folder, manifest, _tensors(model, torch.empty(manifest.images, dtype=torch.long)))
+        model.load_state_dict(section(tensors, "model"))
     except (RuntimeError, MemoryError) as error:
         cause = str(error).partition("\n")[0][:200] or "out of memory"
         raise BundleError(f"cannot build the model that {folder} describes: {cause}") from None
@@ -198,5 +239,7 @@ def load(
         raise
     except KeyfoldError as error:
         raise BundleError(f"{folder} is damaged: {error}") from None
-    model.trained_on, model.seeded = weights["data/hashes"], manifest.seeded
-    return model.to(choose_device(device))
+    model.trained_on, model.seeded = tensors["data/hashes"], manifest.seeded
+    model.architecture, model.starting_weights = start, manifest.starting_weights
+    check_fingerprints(model.to(where), manifest.fingerprints, folder)
+    return model

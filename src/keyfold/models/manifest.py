@@ -14,9 +14,11 @@ from keyfold.core.errors import BundleError
 from keyfold.core.files import PathLike
 from keyfold.core.spec import Spec, explain
 from keyfold.data import Preprocessing
+from keyfold.models.fingerprint import Fingerprint, Part
 from keyfold.training import Recipe
+from keyfold.training.starting_weights import PUBLISHED, UNKNOWN
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 CHECKPOINTS = ".checkpoints"
 
@@ -28,7 +30,7 @@ _MOST_CLASSES = 100_000
 class Manifest(Spec):
     """What `manifest.json` holds. The recipe names the architecture; the weights' digest names their file."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     keyfold: str
     recipe: Recipe
     classes: tuple[str, ...] = Field(min_length=2, max_length=_MOST_CLASSES)
@@ -38,6 +40,8 @@ class Manifest(Spec):
     images: int = Field(ge=0, le=1 << 26)
     weights_sha256: str = Field(pattern="^[0-9a-f]{64}$")
     weights_bytes: int = Field(ge=8, le=16 << 30)
+    starting_weights: str | None = Field(default=UNKNOWN, pattern=f"^([0-9a-f]{{64}}|{PUBLISHED}|{UNKNOWN})$")
+    fingerprints: dict[Part, Fingerprint] = Field(default_factory=dict)
 
     @property
     def weights(self) -> str:

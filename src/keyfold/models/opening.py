@@ -1,12 +1,10 @@
 """From the way a user names a model to the model."""
 
-import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import ModelError, require
@@ -14,17 +12,16 @@ from keyfold.core.files import PathLike
 from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import Model
 from keyfold.data import Preprocessing
-from keyfold.models import factory
-from keyfold.models.architecture import Architecture, is_architecture
-from keyfold.models.bundle import load, read_manifest
-from keyfold.models.network import check_statistics, saved_statistics
+from keyfold.data.decoding import resized
+from keyfold.models.architecture import NETWORKS, is_architecture, named_architecture
+from keyfold.models.architecture import open_architecture as open_architecture
+from keyfold.models.bundle import load
+from keyfold.models.network import check_statistics
 from keyfold.models.onnx_models import OnnxModel
 from keyfold.models.remote import RemoteModel
 from keyfold.models.weights import SUFFIXES
-from keyfold.nets import ARCHITECTURES, architecture_for
 from keyfold.training import Classifier
 
-_NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
 _CPU = torch.device("cpu")
 
 
@@ -46,6 +43,7 @@ def open_model(
     arch: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    size: int | None = None,
     device: str | None = None,
 ) -> Opened:
     """Open a trained classifier, in evaluation mode and with its normalisation inside.
@@ -53,7 +51,7 @@ def open_model(
     `spec` is a bundle's folder, which may need its `key` file and its custom `arch` again; `package.module:factory`,
     `file.py:factory`, `timm:NAME` or `hf:NAME`, perhaps with other `weights`; an `.onnx` file; or the URL of a
     keyfold server. `mean` and `std` hold one value or one a channel, for a network that expects
-    `(images - mean) / std`.
+    `(images - mean) / std`. `size` is the side of the images that a `timm:` or `hf:` network is to take.
 
     For a bundle, `weights` are those that its training started from; an audit's look-alikes start from them too.
     """
@@ -64,81 +62,31 @@ def open_model(
     path = Path(spec).expanduser()
     if is_architecture(spec) and not path.is_dir():
         _refuse(spec, "is not a bundle", key=key, arch=arch)
-        architecture = _architecture(spec, weights, mean, std)
+        architecture = named_architecture(spec, weights, mean, std)
+        sides = (size, size) if size else None
         with fenced_globals(0, _CPU):
-            found = architecture.find()
+            # A factory's `shape` includes the number of channels, which only the data can tell.
+            found = architecture.find((3, *sides) if sides and spec.startswith(("timm:", "hf:")) else None)
+        preprocessing = found.preprocessing and resized(found.preprocessing, sides)
         model = architecture.wrap(found).to(choose_device(device)).eval()
-        return Opened(model, f"{spec} ({Path(weights).name})" if weights else spec, found.preprocessing, found.classes)
+        return Opened(model, f"{spec} ({Path(weights).name})" if weights else spec, preprocessing, found.classes)
     if spec and path.is_dir():
         _refuse(spec, "is a bundle, which holds its normalisation", mean=mean, std=std)
-        return _open_bundle(path, key, arch, weights, device)
+        bundle = load(path, key, arch=arch, weights=weights, device=device)
+        return Opened(bundle, path.resolve().name, bundle.preprocessing, bundle.classes)
     if path.suffix.lower() == ".onnx" and path.is_file():
         _refuse(spec, "is an ONNX file", key=key, weights=weights, arch=arch)
         graph = OnnxModel(path, check_statistics(mean, std))
         return Opened(graph, path.name, *graph.describe())
     if path.suffix.lower() in SUFFIXES:
-        raise ModelError(f"weights alone are no model: name the network as {_NETWORKS}, and add --weights {spec}")
+        raise ModelError(f"weights alone are no model: name the network as {NETWORKS}, and add --weights {spec}")
     problem = "is not a model" if spec and path.exists() else "does not exist"
-    raise ModelError(f"{spec!r} {problem}; give a bundle's folder, an .onnx file, {_NETWORKS}")
+    raise ModelError(f"{spec!r} {problem}; give a bundle's folder, an .onnx file, {NETWORKS}")
 
 
 def open_bundle(path: Path, *, key: PathLike | None, arch: str | None, device: Device) -> Classifier:
     """Open a bundle, whose own network, if it has one, `arch` names as for `open_model`."""
-    model = _open_bundle(path, key, arch, None, device).model
-    assert isinstance(model, Classifier)
-    return model
-
-
-def open_architecture(
-    spec: str,
-    *,
-    weights: PathLike | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    pretrained: bool = True,
-) -> tuple[Callable[[tuple[int, int, int], int], nn.Module], Preprocessing | None]:
-    """Return an `arch` for `keyfold.train`, and the preprocessing that it was made for if that is known.
-
-    `spec` is `package.module:factory`, `file.py:factory`, `timm:NAME` or `hf:NAME`. Each network starts from `weights`,
-    or from the published ones if `pretrained`, with a new head where the number of classes differs.
-    """
-    architecture = replace(_architecture(spec, weights, mean, std), pretrained=pretrained)
-    if not spec.startswith(("timm:", "hf:")):
-        factory.find(spec)
-        return architecture, None
-    with fenced_globals(0, _CPU):
-        return architecture, Architecture(spec, pretrained=False).find(classes=2).preprocessing
-
-
-def _architecture(
-    spec: str, weights: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
-) -> Architecture:
-    require(is_architecture(spec), f"{spec!r} names no network; give {_NETWORKS}")
-    file = None if weights is None else Path(weights).expanduser()
-    if file and not file.is_file():
-        raise ModelError(f"the weights {file} {'are not a file' if file.exists() else 'do not exist'}")
-    return Architecture(spec, file and file.resolve(), check_statistics(mean, std))
-
-
-def _open_bundle(path: Path, key: PathLike | None, arch: str | None, start: PathLike | None, device: Device) -> Opened:
-    manifest = read_manifest(path)
-    recorded = manifest.recipe.arch
-    if recorded in ARCHITECTURES:
-        _refuse(str(path), "is a bundle of a built-in network", weights=start)
-        model = load(path, key, device=device)
-    else:
-        # What a bundle records is only ever shown. It would otherwise choose code to run, or a repository to fetch.
-        if arch is None or (recorded.startswith("timm:") and arch != recorded):
-            spec = shlex.quote(recorded) if is_architecture(recorded) and recorded.isprintable() else "file.py:factory"
-            raise ModelError(
-                f"{path} was trained with the network {recorded!r}, which a bundle never opens by itself: "
-                f"if you trust it, add --arch {spec}"
-            )
-        given = replace(_architecture(arch, start, None, None), statistics=saved_statistics(path / manifest.weights))
-        model = load(path, key, arch=replace(given, weights=None, pretrained=False), device=device)
-        # An audit's look-alikes must start as this model did, or the transfer attacker would be too weak.
-        model.architecture = architecture_for(given)
-    return Opened(model, path.resolve().name, model.preprocessing, model.classes)
+    return load(path, key, arch=arch, device=device)
 
 
 def _refuse(spec: str, reason: str, **options: object) -> None:

@@ -1,6 +1,7 @@
 """A trained model, with all that a bundle records about it."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from keyfold.data import Preprocessing
 from keyfold.defence import Ensemble, Key, Layout
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
 from keyfold.training.recipe import Recipe
+from keyfold.training.starting_weights import PUBLISHED, UNKNOWN, starting_weights
 
 _TOO_FEW_TO_STUDY = 16
 
@@ -21,6 +23,20 @@ _TOO_FEW_TO_STUDY = 16
 def network_for(layout: Layout, channel: int, architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
     """Return a new network for one channel: the one that the channel names, or else the recipe's."""
     return build_network(architecture_for(layout.channels[channel].arch or architecture), shape, classes)
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    """A key that copies of a model keep and pickles leave out. `left_out` says that this has happened."""
+
+    key: Key | None = None
+    left_out: bool = False
+
+    def __deepcopy__(self, memo: object) -> "_InMemory":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InMemory, (None, self.left_out or self.key is not None)
 
 
 class Classifier(Ensemble):
@@ -33,7 +49,7 @@ class Classifier(Ensemble):
         trained_on: The hashes of its training and validation images, which an audit leaves out.
         seeded: Whether the caller chose the training seed, so that anyone who guesses it can repeat the run.
         key_check: A public value that recognises its key, or `None` if it has no key.
-        generated_key: The key, only if `train` had to make one. `save` writes it beside the bundle.
+        starting_weights: What its training started from: a digest of weights, "published", "unknown" or `None`.
     """
 
     def __init__(
@@ -52,10 +68,36 @@ class Classifier(Ensemble):
             super().__init__(layout, shape, len(classes), networks, key)
         self.recipe, self.architecture, self.classes, self.preprocessing = recipe, architecture, classes, preprocessing
         self.key_check = key.check if key and layout.keyed else None
-        self.generated_key: Key | None = None
+        self._generated = _InMemory()
+        self.starting_weights = starting_weights(architecture)
         self.trained_on: Tensor = torch.zeros(0, dtype=torch.long)
         self.seeded = False
         self.eval()
+
+    @property
+    def generated_key(self) -> Key | None:
+        """The key, only if `train` had to make one. `save` writes it beside the bundle; `torch.save` leaves it out."""
+        return self._generated.key
+
+    @generated_key.setter
+    def generated_key(self, key: Key | None) -> None:
+        self._generated = _InMemory(key)
+
+    @property
+    def key_left_out(self) -> bool:
+        """Whether this model had a generated key, and came back from a pickle without it."""
+        return self._generated.left_out
+
+    def missing_start(self) -> str | None:
+        """Say why surrogates cannot start from the weights that this model started from, or return `None`."""
+        if self.starting_weights in (None, UNKNOWN) or self.starting_weights == starting_weights(self.architecture):
+            return None
+        if self.starting_weights == PUBLISHED:
+            return "the model started from its network's published weights, and was opened without them"
+        return (
+            "the model started from weights that were not given again: pass them as --weights (weights=), "
+            "or pass the module that held them as arch"
+        )
 
     def predict(self, images: Any, batch_size: int = 1024) -> Response:
         """Return the labels of N images (`REJECTED` where it declines) and their N×K logits, on the CPU."""
