@@ -12,7 +12,7 @@ import keyfold as kf
 from keyfold.attacks.catalogue import FIELDS
 from keyfold.cli.attack import attack
 from keyfold.cli.predict import as_text
-from keyfold.evaluation.examples import Examples, Outcome
+from keyfold.evaluation.examples import Examples, ExamplesFolder, Outcome
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_second_run_replaces_the_first(command, trained):
 )
 def test_a_mistake_is_named_and_costs_no_earlier_result(command, options, message):
     Path("adv").mkdir()
-    Path("adv/attack.csv").write_text("earlier")
+    ExamplesFolder("adv").replace([("attack.csv", b"earlier")])
     finished = command("--limit", 2, *options)
     assert finished.status == 2 and message in finished.err
     assert Path("adv/attack.csv").read_text() == "earlier"
@@ -78,7 +78,9 @@ def test_examples_made_with_a_key_are_private(keyfold, trained):
 
 def test_class_names_stay_text(tmp_path):
     images = torch.zeros(1, 3, 4, 5, dtype=torch.uint8)
-    Examples(images, images + 1, [Outcome(0, 1, -1, False, 1, 1)], ["=1+1", '$\\x$,"猫"']).save(tmp_path, as_text)
+    Examples(images, images + 1, [Outcome(0, 1, -1, False, 1, 1)], ["=1+1", '$\\x$,"猫"']).save(
+        ExamplesFolder(tmp_path), as_text
+    )
     (row,) = table(tmp_path)
     assert (row["label"], row["before"], row["after"]) == ("'=1+1", '$\\x$,"猫"', "(rejected)")
 

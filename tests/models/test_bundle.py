@@ -12,9 +12,9 @@ from rigs.models import KEY, linear, noise, untrained
 import keyfold as kf
 from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.errors import BundleError, OutputError, SecretError
-from keyfold.core.files import claim_folder
 from keyfold.defence import Channel, Layout, scramblers, transforms
 from keyfold.models import resumable
+from keyfold.models.bundle import BundleFolder
 from keyfold.training.trainer import plan_training
 
 IMAGES = noise(8)
@@ -143,7 +143,7 @@ def test_a_model_is_replaced_only_when_asked_and_never_at_the_cost_of_a_key(bund
 
 def test_a_newer_bundle_is_never_overwritten(bundle):
     forge(bundle, format=4)
-    with pytest.raises(OutputError, match="cannot read"):
+    with pytest.raises(OutputError, match="other work"):
         kf.save(untrained(), bundle, overwrite=True)
 
 
@@ -210,7 +210,7 @@ def test_a_kept_model_is_waited_for_and_mended(tmp_path, plan):
     kept()
     (folder,) = tmp_path.iterdir()
     weights_of(folder).write_bytes(PAGE)
-    with claim_folder(folder, ("*",)):
+    with BundleFolder(folder).locked():
         (second := threading.Thread(target=kept)).start()
         second.join(0.2)
         assert len(models) == 1

@@ -62,20 +62,21 @@ def attack(
 ) -> None:
     """Make adversarial examples with one attack, and save them as PNG files."""
     from keyfold.attacks.catalogue import FIELDS, default_method, method_named
-    from keyfold.core.files import check_folder, claim_folder
+    from keyfold.core.devices import choose_device
     from keyfold.core.progress import show_progress
     from keyfold.core.threats import parse_threat
-    from keyfold.evaluation.examples import OURS, PICTURE, TABLE, make_examples
+    from keyfold.data.inputs import check_outside, check_outside_images
+    from keyfold.evaluation.examples import PICTURE, TABLE, ExamplesFolder, make_examples
     from keyfold.evaluation.subject import meet
     from keyfold.models.opening import open_model
     from keyfold.training import Classifier
 
-    check_folder(out, OURS)
-    source = Path(data).resolve()
-    require(out.resolve() not in (source, source.parent) or not source.exists(), "--out would replace DATA")
+    choose_device(device)
+    (output := ExamplesFolder(out)).check()
+    check_outside([out], [data, model, weights])
     with show_progress():
         moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        opened = open_model(model, key=key, weights=weights, arch=arch, device=device, **moments)
+        opened = open_model(model, key=key, weights=weights, arch=arch, size=size, device=device, **moments)
         own = opened.model.recipe.threats if isinstance(opened.model, Classifier) else ()
         wanted = threats or own
         require(len(wanted) == 1, "an attack works in one threat: give --threat once, such as --threat linf:8/255")
@@ -83,13 +84,14 @@ def attack(
         settings = {name: value for name, value in context.params.items() if name in FIELDS and value is not None}
         chosen = method_named(method or default_method(threat), settings)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
+        check_outside_images([out], data, loaded)
         subject = meet(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
         classes = subject.data.classes
         aim = None if target is None else _class_index(target, classes)
         # Examples made with a key tell something about it.
-        with claim_folder(out, OURS, private=subject.keyed):
+        with output.claim(private=subject.keyed):
             examples = make_examples(opened.model, subject.data.test, classes, threat, chosen, target=aim, seed=seed)
-            examples.save(out, as_text)
+            examples.save(output, as_text, loaded.preprocessing)
     print(f"{chosen.name} in {threat}: {_summary(examples.outcomes)}")
     print(f"Results: {out / TABLE}, {out / PICTURE}")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from keyfold.cli import options
+from keyfold.cli.predict import tolerate_any_text
 
 if TYPE_CHECKING:
     from keyfold.evaluation.report import Report
@@ -45,32 +46,42 @@ def audit(
     std: options.Std = None,
 ) -> None:
     """Measure how much accuracy survives each attacker, for one model or several side by side."""
+    from keyfold.core.checkpoints import discard_checkpoints
+    from keyfold.core.devices import choose_device
     from keyfold.core.errors import require
-    from keyfold.core.files import claim_folder, discard
     from keyfold.core.progress import show_progress
+    from keyfold.data.inputs import check_outside, check_outside_images
     from keyfold.evaluation import auditor
     from keyfold.evaluation.efforts import attackers_named, effort_named
-    from keyfold.evaluation.report import OURS, UNFINISHED, check_report_folder
+    from keyfold.evaluation.report import UNFINISHED, ReportFolder
     from keyfold.models.identity import digest_of
     from keyfold.models.opening import open_model
+    from keyfold.training import Classifier
     from keyfold.training.recipe import budgeted
     from keyfold.workers import cluster
 
     settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
     threat = threats and budgeted(threats)
-    check_report_folder(out)
+    choose_device(device)
+    (output := ReportFolder(out)).check()
+    check_outside([out], [data, weights, *models, *(surrogates or ())])
     with show_progress(), cluster(ray, device):
-        statistics: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        opened = [open_model(spec, key=key, weights=weights, arch=arch, device=device, **statistics) for spec in models]
+        given: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std), "size": size}
+        opened = [open_model(spec, key=key, weights=weights, arch=arch, device=device, **given) for spec in models]
         distinct = len({one.name for one in opened}) == len(opened)
         named = {one.name if distinct else spec: one.model for spec, one in zip(models, opened, strict=True)}
         inputs = {one.preprocessing for one in opened if one.preprocessing}
         require(len(inputs) <= 1, "these models take different images, so audit them one at a time")
         orders = {one.classes for one in opened if one.classes}
         require(len(orders) <= 1, "these models have different classes, so audit them one at a time")
+        bundles = [one.model for one in opened if isinstance(one.model, Classifier)]
+        require(threat or bundles, "this model states no threat of its own: give one, such as --threat linf:8/255")
+        keyed = any(bundle.layout.keyed for bundle in bundles)
+        require(keyed or not control, "--control needs a keyed bundle, whose recipe it trains without a key")
+        others = [open_model(spec, size=size, device=device).model for spec in surrogates or ()]
         loaded = load_for(opened, data, size=size, unlabelled=unlabelled)
-        others = [open_model(spec, device=device).model for spec in surrogates or ()]
-        with claim_folder(out, OURS):
+        check_outside_images([out], data, loaded)
+        with output.claim():
             (out / UNFINISHED).mkdir(mode=0o700, exist_ok=True)
             # Each command has its own place, so that finishing one leaves an interrupted other as it is.
             kept = out / UNFINISHED / digest_of(models, data, threat, settings, limit, seed)
@@ -88,7 +99,7 @@ def audit(
                 **settings,
             )
             report.save(out)
-            discard(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
+            discard_checkpoints(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
     show(report, out)
     if fail_under is not None:
         _gate(report.everyone[: len(named)], fail_under, settings["attackers"] if attackers else ())
@@ -98,7 +109,6 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     """Read `source` as the models take it, leaving out of the test split what any of them was trained on."""
     import torch
 
-    from keyfold.core.errors import require
     from keyfold.data import Data, Split, load_data, load_test, read_images
     from keyfold.data.decoding import shape_of
     from keyfold.training import Classifier
@@ -106,13 +116,10 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     preprocessing = next((one.preprocessing for one in opened if one.preprocessing), None)
     classes = next((one.classes for one in opened if one.classes), None)
     seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
-    if seen and preprocessing and size:
-        own = preprocessing.shape[1:]
-        require(own == (size, size), f"a bundle takes images at the size it was trained on, {own[0]}: leave out --size")
     if unlabelled:
-        images = read_images([source], preprocessing, size=size)[1]
-        split = Split(images, torch.zeros(len(images), dtype=torch.long))
-        return Data(split[:0], split[:0], split, classes or (), shape_of(images))
+        paths, images = read_images([source], preprocessing, size=size)
+        split = Split(images, torch.zeros(len(images), dtype=torch.long), sources=tuple(map(str, paths)))
+        return Data(split[:0], split[:0], split, classes or (), preprocessing or shape_of(images))
     read = load_data if seen else load_test
     return read(
         source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None
@@ -123,6 +130,7 @@ def show(report: "Report", out: Path) -> None:
     """Print a report's table and findings."""
     from rich.console import Console
 
+    tolerate_any_text()
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     console.print(report.table())
     notes = []

@@ -22,13 +22,15 @@ def demo(
 ) -> None:
     """Train four small models on the packaged Fashion-MNIST sample, audit them, and compare them. Works offline."""
     from keyfold.cli.audit import show
+    from keyfold.core.devices import choose_device
     from keyfold.core.progress import note, show_progress
     from keyfold.data import load_data
     from keyfold.evaluation.auditor import audit
-    from keyfold.evaluation.report import check_report_folder
+    from keyfold.evaluation.report import ReportFolder
     from keyfold.training import RECIPES, Diverse, train
 
-    check_report_folder(out)
+    choose_device(device)
+    ReportFolder(out).check()
     data, models = load_data("sample"), {}
     with show_progress():
         for name, usual in _EPOCHS.items():

@@ -1,15 +1,18 @@
 """`keyfold predict`."""
 
 import csv
+import io
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from keyfold.cli import options
+from keyfold.core.errors import OutputError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -20,44 +23,65 @@ def as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
+def tolerate_any_text(encoding: str | None = None) -> None:
+    """Let standard output escape the characters that its encoding lacks, or give it another `encoding`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
 def predict(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.", show_default=False)],
+    model: options.ModelArgument,
     images: Annotated[list[Path], Argument(help="Image files, and folders of them.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    size: options.Size = None,
     key: options.KeyFile = None,
     device: options.Device = None,
     arch: options.ArchAgain = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
 ) -> None:
     """Classify image files."""
     from keyfold.core.errors import require
     from keyfold.core.images import REJECTED
     from keyfold.core.progress import show_progress
     from keyfold.data import read_images
-    from keyfold.models.opening import open_bundle
+    from keyfold.models.opening import open_model
 
     require(not (as_json and as_csv), "choose one of --json and --csv")
-    classifier = open_bundle(model, key=key, arch=arch, device=device)
     with show_progress():
-        paths, pixels = read_images(images, classifier.preprocessing)
-        labels, scores = classifier.predict(pixels)
-    assert scores is not None
+        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
+        opened = open_model(model, key=key, weights=weights, arch=arch, size=size, device=device, **moments)
+        paths, pixels = read_images(images, opened.preprocessing, size=size)
+        labels, scores = opened.predict(pixels)
+    names = dict(enumerate(opened.classes or ()))
+    confidences = [None] * len(labels) if scores is None else scores.softmax(1).amax(1).tolist()
     rows = [
         {
             "path": str(path).encode(errors="replace").decode(),
-            "label": None if label == REJECTED else classifier.classes[label],
+            "label": None if label == REJECTED else names.get(label, str(label)),
             "index": None if label == REJECTED else label,
-            "confidence": round(confidence, 4),
+            "confidence": confidence and round(confidence, 4),
         }
-        for path, label, confidence in zip(paths, labels.tolist(), scores.softmax(1).amax(1).tolist(), strict=True)
+        for path, label, confidence in zip(paths, labels.tolist(), confidences, strict=True)
     ]
-    if as_json:
-        print(json.dumps(rows, indent=1))
-    elif as_csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
-    else:
-        _print_table(rows)
+    tolerate_any_text("utf-8" if as_csv else None)
+    try:
+        if as_json:
+            print(json.dumps(rows, indent=1))
+        elif as_csv:
+            writer = csv.writer(sys.stdout, lineterminator="\n")
+            writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
+        else:
+            _print_table(rows)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as from `| head`, which Typer ends quietly
+        raise
+    except OSError as error:
+        with suppress(OSError):  # Python would try the same write again as it exits.
+            sys.stdout.close()
+        raise OutputError(f"cannot write the predictions: {error.strerror}") from None
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
@@ -65,7 +89,11 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     from rich.cells import cell_len, set_cell_size
 
     lines = [("image", "label", "confidence")] + [
-        (row["path"], "(rejected)" if row["label"] is None else row["label"], f"{row['confidence']:.0%}")
+        (
+            row["path"],
+            "(rejected)" if row["label"] is None else row["label"],
+            "" if row["confidence"] is None else f"{row['confidence']:.0%}",
+        )
         for row in rows
     ]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]

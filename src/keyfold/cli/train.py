@@ -73,16 +73,17 @@ def train(
 ) -> None:
     """Train a hardened classifier and save it as a bundle. Run it again to go on after an interruption."""
     from keyfold.cli.blocks import settings_in, with_blocks, with_examples
+    from keyfold.core.devices import choose_device
     from keyfold.core.errors import require
-    from keyfold.core.files import check_folder
     from keyfold.core.progress import note, show_progress
-    from keyfold.data import load_data
+    from keyfold.data.inputs import check_outside, check_outside_images
+    from keyfold.defence import Key
     from keyfold.models.architecture import is_architecture
-    from keyfold.models.bundle import OURS
-    from keyfold.models.opening import open_architecture
-    from keyfold.models.resumable import train_bundle
+    from keyfold.models.bundle import key_path
+    from keyfold.models.resumable import check_destination, train_bundle
+    from keyfold.models.training import open_inputs
     from keyfold.training import recipe_for
-    from keyfold.training.trainer import Arch, plan_training
+    from keyfold.training.trainer import plan_training
     from keyfold.workers import cluster
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
@@ -101,26 +102,24 @@ def train(
         noise=noise,
     )
     chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
-    check_folder(out, OURS)
+    where, secret = choose_device(device), key and Key.load(key)
+    check_destination(out, overwrite=overwrite)
+    outputs = [out, key_path(out)] if chosen.layout.keyed and not key else [out]
+    check_outside(outputs, [data, weights, key])
     with show_progress(), cluster(ray, device):
-        network: Arch = arch
-        preprocessing = None
-        if arch and is_architecture(arch):
-            network, preprocessing = open_architecture(
-                arch, weights=weights, mean=options.numbers(mean), std=options.numbers(std)
-            )
-        else:
-            require(not (weights or mean or std), "--weights, --mean and --std need an --arch of your own")
-        plan = plan_training(load_data(data, size=size, preprocessing=preprocessing), chosen, arch=network)
+        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
+        loaded, network = open_inputs(data, chosen, arch, size=size, weights=weights, **moments)
+        check_outside_images(outputs, data, loaded)
+        plan = plan_training(loaded, chosen, arch=network)
         if not threats:
             note(f"No --threat was given, so it is {chosen.threats[0]}.")
         count, settled = len(plan.data.train), plan.recipe
         note(f"Training '{settled.name}' with {settled.arch} on {count:,} images for {settled.epochs} epochs.")
-        model = train_bundle(plan, out, key=key, seed=seed, device=device, overwrite=overwrite)
+        model = train_bundle(plan, out, key=secret, seed=seed, device=where, overwrite=overwrite)
     print(f"Saved the model in {out}.")
     if len(val := plan.data.val):
         right = model.predict(val.images).labels == val.labels
         print(f"Clean accuracy on {len(val):,} validation images: {float(right.float().mean()):.1%}")
-    again = {"--arch": network is not arch and arch, "--weights": weights, "--key": key}
+    again = {"--arch": is_architecture(arch or "") and arch, "--weights": weights, "--key": key}
     words = [str(word) for option in again.items() if option[1] for word in option]
     print(f"To learn how robust it is: {shlex.join(['keyfold', 'audit', str(out), data, *words])}")

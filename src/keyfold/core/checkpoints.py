@@ -1,6 +1,7 @@
 """Private files from which interrupted work goes on."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from keyfold.core.errors import OutputError
-from keyfold.core.files import write_atomic
+from keyfold.core.files import is_partial, is_plain_file, partial_beside, remove, write_atomic, writing
 
 Tensors = dict[str, Tensor]
 
 _DIGEST_BYTES = 32
+_SUFFIX = ".checkpoint"
+_WORK = re.compile("[0-9a-f]{32}")
 
 
 def packed(tensors: Tensors) -> bytes:
@@ -36,6 +39,34 @@ def section(tensors: Tensors, title: str) -> Tensors:
     return {name.partition("/")[2]: tensor for name, tensor in tensors.items() if name.startswith(f"{title}/")}
 
 
+def _verified(stored: bytes) -> bytes | None:
+    """Return a checkpoint's content if it matches the digest before it, which shows that keyfold wrote it."""
+    content = stored[_DIGEST_BYTES:]
+    return content if stored[:_DIGEST_BYTES] == hashlib.sha256(content).digest() else None
+
+
+def laid_out_as_checkpoints(folder: Path) -> bool:
+    """Tell whether `folder` holds only checkpoints, in folders that are named by the digest of their work."""
+    return all(
+        is_partial(path)
+        or (_WORK.fullmatch(path.name) if path.is_dir() else path.suffix == _SUFFIX and path.parent != folder)
+        for path in folder.rglob("*")
+    )
+
+
+def discard_checkpoints(folder: Path) -> None:
+    """Remove the checkpoints below `folder`, and the folder too unless it holds a file that keyfold did not write."""
+    files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    with writing(folder):
+        ours = [path for path in files if is_plain_file(path) and (is_partial(path) or _verified(path.read_bytes()))]
+        if len(ours) < len(files):
+            for path in ours:
+                path.unlink()
+        elif folder.exists():
+            # After a kill, all of it is there under its name, or none.
+            remove(folder.rename(partial_beside(folder)))
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     """Named dicts of tensors in `folder`, which must belong to one piece of work. With no folder, none is kept."""
@@ -44,9 +75,8 @@ class Checkpoints:
 
     def read(self, name: str) -> Tensors | None:
         """Return what was last written under `name`, if it is there and whole."""
-        stored = self.fetch(name) or b""
-        content = stored[_DIGEST_BYTES:]
-        return safetensors.torch.load(content) if stored[:_DIGEST_BYTES] == hashlib.sha256(content).digest() else None
+        content = _verified(self.fetch(name) or b"")
+        return None if content is None else safetensors.torch.load(content)
 
     def write(self, name: str, tensors: Tensors) -> None:
         """Replace what is kept under `name`, atomically."""
@@ -75,4 +105,4 @@ class Checkpoints:
     def _path(self, name: str) -> Path:
         assert self.folder is not None
         # Quoting keeps any name, even one that a worker sent, inside the folder.
-        return self.folder / f"{quote(name, safe=' ,')}.checkpoint"
+        return self.folder / f"{quote(name, safe=' ,')}{_SUFFIX}"

@@ -3,17 +3,17 @@
 import hashlib
 import math
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import PIL
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from numpy.typing import NDArray
 
-from keyfold.core.files import cache_folder, write_atomic
+from keyfold.core.cache import cache_entries, mark_used, trim_cache
+from keyfold.core.files import LOCK, cache_folder, partial_beside, remove_partials, write_atomic
 from keyfold.data.preprocessing import Preprocessing
 from keyfold.data.source import Encoded
 from keyfold.data.storage import Chunk, check_room, write
@@ -39,6 +39,9 @@ class Cache:
     def _size(self, preprocessing: Preprocessing) -> int:
         return self.count * (math.prod(preprocessing.shape) + 8)
 
+    def _lock(self) -> BaseFileLock:
+        return FileLock(self.folder / LOCK, mode=0o600)
+
     def inferred(self) -> Preprocessing | None:
         """Return what `remember` was given for these files, if anything."""
         with suppress(OSError, ValueError):
@@ -48,7 +51,10 @@ class Cache:
     def remember(self, inferred: Preprocessing) -> None:
         """Record the preprocessing that suits these files, if their pixels are cached."""
         if self.folder.exists():
-            write_atomic(self.folder / f"{self.stamp}.json", inferred.model_dump_json().encode(), private=True)
+            name = f"{self.stamp}.json"
+            with self._lock():
+                write_atomic(self.folder / name, inferred.model_dump_json().encode(), private=True)
+                mark_used(self.folder, [name])
 
     def load(self, preprocessing: Preprocessing) -> NDArray[np.uint8] | None:
         """Map, read-only, what `store` wrote: the pixels of all images, then their hashes."""
@@ -60,30 +66,36 @@ class Cache:
 
     def discard(self, preprocessing: Preprocessing) -> None:
         """Delete one file of pixels."""
-        with suppress(OSError):
-            self._path(preprocessing).unlink()
+        for entry in cache_entries():
+            if entry.path == self.folder and self._path(preprocessing).name in entry.files:
+                entry.remove()
 
     def store(self, preprocessing: Preprocessing, chunks: Iterable[Chunk]) -> NDArray[np.uint8]:
         """Write `chunks` whole or not at all, in place of what older versions of the files left, and map them."""
-        with FileLock(self.folder.with_suffix(".lock"), mode=0o600):
-            if (content := self.load(preprocessing)) is not None:
-                return content
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            for entry in self.folder.iterdir():
-                if entry.suffix == ".partial" or (entry.suffix and not entry.name.startswith(self.stamp)):
-                    with suppress(OSError):
-                        entry.unlink()
-            # The splits are a second copy, so that writing to one cannot spoil the cache.
-            check_room(self.folder, 2 * self._size(preprocessing))
-            descriptor, partial = tempfile.mkstemp(".partial", dir=self.folder)
-            try:
+        path = self._path(preprocessing)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with self._lock():
+            if (content := self.load(preprocessing)) is None:
+                self._make_room(self._size(preprocessing))
+                partial = partial_beside(path)
                 try:
-                    for chunk in chunks:
-                        write(descriptor, chunk, self.folder)
-                    os.fsync(descriptor)
+                    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                        for chunk in chunks:
+                            write(file.fileno(), chunk, self.folder)
+                        os.fsync(file.fileno())
+                    partial.replace(path)
                 finally:
-                    os.close(descriptor)
-                Path(partial).replace(self._path(preprocessing))
-            finally:
-                Path(partial).unlink(missing_ok=True)
-            return np.asarray(np.memmap(self._path(preprocessing), np.uint8, "r"))
+                    partial.unlink(missing_ok=True)
+                content = np.asarray(np.memmap(path, np.uint8, "r"))
+            mark_used(self.folder, [path.name])
+            trim_cache(self.folder)
+            return content
+
+    def _make_room(self, size: int) -> None:
+        remove_partials(self.folder)
+        for entry in cache_entries():
+            if entry.path == self.folder and not any(name.startswith(self.stamp) for name in entry.files):
+                entry.remove()
+        trim_cache(self.folder, size)
+        # The splits are a second copy, so that writing to one cannot spoil the cache.
+        check_room(self.folder, 2 * size)

@@ -2,32 +2,31 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import run_attack
 from keyfold.attacks.tone_jumps import past_the_flats
-from keyfold.core.errors import DataError, OutputError
-from keyfold.core.files import write_atomic
+from keyfold.core.errors import DataError
+from keyfold.core.files import is_plain_file
 from keyfold.core.images import REJECTED, to_float, to_uint8
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import consult
+from keyfold.core.outputs import OutputFolder
 from keyfold.core.seeds import derive_seed
 from keyfold.core.threats import Threat
 from keyfold.core.victim import Model
-from keyfold.data import Split
+from keyfold.data import Preprocessing, Split
+from keyfold.data.decoding import shape_of
 from keyfold.evaluation.pages import styled
 
-TABLE, PICTURE, _EXAMPLES = "attack.csv", "attack.png", "adversarial-[0-9]*.png"
-OURS = (TABLE, PICTURE, _EXAMPLES)
+TABLE, PICTURE, _EXAMPLE = "attack.csv", "attack.png", "adversarial-{:05}.png"
 
 _VALUES_AT_ONCE = 1 << 24
 _PICTURED = 8
@@ -44,6 +43,30 @@ class Outcome(NamedTuple):
     distance: float
     queries: int
 
+    @property
+    def result(self) -> str:
+        """Whether the attack broke the image, the model withstood it, or the model was wrong without it."""
+        if self.before != self.label:
+            return "wrong already"
+        return ("broken" if self.distance else "target already") if self.success else "withstood"
+
+
+class ExamplesFolder(OutputFolder):
+    """The folder of `keyfold attack`."""
+
+    kind = "attack"
+
+    def recognised(self) -> list[str]:
+        """Before there was a record, the table's own header and its numbered rows showed what keyfold wrote."""
+        table, picture = self.path / TABLE, self.path / PICTURE
+        header, *rows = (table.read_bytes() if is_plain_file(table) else b"").splitlines() or [b""]
+        names = [_EXAMPLE.format(index) for index in range(len(rows))]
+        numbered = all(row.startswith(f"{name},".encode()) for name, row in zip(names, rows, strict=True))
+        if not (header == b"file,label,before,after,success,distance,queries" and rows and numbered):
+            return []
+        drawn = is_plain_file(picture) and b"Matplotlib" in picture.read_bytes()[:200]
+        return [TABLE, *names, *[PICTURE] * drawn]
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -53,28 +76,28 @@ class Examples:
     images: Tensor
     outcomes: list[Outcome]
     classes: Sequence[str]
+    sources: Sequence[str] | None = None
 
-    def save(self, folder: Path, as_text: Callable[[str], str]) -> None:
-        """Replace the examples in `folder`, which the caller has claimed. `as_text` guards a name in a CSV cell.
+    def save(self, output: ExamplesFolder, as_text: Callable[[str], str], reader: Preprocessing | None = None) -> None:
+        """Replace the examples in a folder that the caller has claimed. `as_text` guards a name in a CSV cell.
 
-        The table goes first and comes back last, so a folder that has one is complete.
+        `reader`, the model's preprocessing, turns each file back into exactly the attacked image.
         """
-        names = [f"adversarial-{index:05}.png" for index in range(len(self.images))]
-        try:
-            for stale in (path for pattern in OURS for path in sorted(folder.glob(pattern))):
-                stale.unlink()
-            for name, image in zip(names, self.images, strict=True):
-                Image.fromarray(_planes_last(image)).save(folder / name)
-        except OSError as error:
-            raise OutputError(f"cannot write to {folder}: {error.strerror}") from None
-        write_atomic(folder / PICTURE, self._picture())
+        output.replace(self._files(as_text, reader or shape_of(self.images)))
+
+    def _files(self, as_text: Callable[[str], str], reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
         table = io.StringIO()
         writer = csv.writer(table, lineterminator="\n")
-        writer.writerow(["file", *Outcome._fields])
-        for name, one in zip(names, self.outcomes, strict=True):
-            decisions = (as_text(self._name(index)) for index in (one.label, one.before, one.after))
-            writer.writerow([name, *decisions, str(one.success).lower(), f"{one.distance:.6g}", one.queries])
-        write_atomic(folder / TABLE, table.getvalue().encode(errors="replace"))
+        writer.writerow(["file", *Outcome._fields, "source", "result"])
+        for index, one in enumerate(self.outcomes):
+            name, source = _EXAMPLE.format(index), as_text(self.sources[index]) if self.sources else ""
+            decisions = (as_text(self._name(label)) for label in (one.label, one.before, one.after))
+            measures = str(one.success).lower(), f"{one.distance:.6g}", one.queries
+            writer.writerow([name, *decisions, *measures, source, one.result])
+            yield name, reader.encode(self.images[index])
+        yield PICTURE, self._picture()
+        # The table comes last, so a folder that has one is complete.
+        yield TABLE, table.getvalue().encode(errors="replace")
 
     def _name(self, index: int) -> str:
         return "(rejected)" if index == REJECTED else self.classes[index] if index < len(self.classes) else str(index)
@@ -128,4 +151,4 @@ def make_examples(
             decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
             columns = test.labels[part], *decisions, result.success, result.distance, result.queries
             outcomes += map(Outcome._make, zip(*(column.tolist() for column in columns), strict=True))
-    return Examples(originals, images, outcomes, classes)
+    return Examples(originals, images, outcomes, classes, test.sources)

@@ -1,5 +1,7 @@
 """The result of an audit. Its fields are the keys of `report.json`; every accuracy is a fraction."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -7,15 +9,14 @@ from pydantic import BaseModel, Field
 from rich.table import Table
 from rich.text import Text
 
-from keyfold.core.errors import OutputError
-from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
+from keyfold.core.files import PathLike, is_plain_file
+from keyfold.core.outputs import OutputFolder
 from keyfold.evaluation.efforts import CARRIED, FIGURES
 from keyfold.evaluation.shards import Picture
 from keyfold.evaluation.trial import Run
 
 UNFINISHED = ".audits"
-OURS = ("report.json", "report.html", UNFINISHED)
-"""What an audit's folder may hold."""
+JSON, HTML = "report.json", "report.html"
 
 
 class Finding(BaseModel):
@@ -121,17 +122,26 @@ class Report(BaseModel):
         """Write `report.json` and `report.html` into the folder `path`, in place of an earlier report."""
         from keyfold.evaluation.page import audit_page  # matplotlib is slow to import
 
-        folder = Path(path)
-        check_report_folder(folder)
-        page = audit_page(self)
-        with claim_folder(folder, OURS):
-            write_atomic(folder / "report.json", self.model_dump_json(indent=1).encode() + b"\n")
-            write_atomic(folder / "report.html", page.encode())
+        output = ReportFolder(path)
+        files = [(JSON, self.model_dump_json(indent=1).encode() + b"\n"), (HTML, audit_page(self).encode())]
+        with output.claim():
+            output.replace(files)
 
 
-def check_report_folder(folder: Path) -> None:
-    """Raise `OutputError` unless `folder` is new, empty, or holds an audit and nothing else."""
-    check_folder(folder, OURS)
-    for name, mark in (("report.json", b'"report_format"'), ("report.html", b'content="keyfold"')):
-        if (folder / name).exists() and not ((folder / name).is_file() and mark in (folder / name).read_bytes()[:400]):
-            raise OutputError(f"{folder} holds other work ({name}); choose an empty or new folder")
+class ReportFolder(OutputFolder):
+    """An audit's folder."""
+
+    kind = "audit"
+    json_keys: tuple[str, ...] = ("report_format", "robust_accuracy", "versions")
+
+    def recognised(self) -> list[str]:
+        fields, page = None, self.path / HTML
+        with suppress(OSError, ValueError):
+            fields = is_plain_file(self.path / JSON) and json.loads((self.path / JSON).read_bytes())
+        if not (isinstance(fields, dict) and all(key in fields for key in self.json_keys)):
+            return []
+        ours = is_plain_file(page) and b'name="generator" content="keyfold"' in page.read_bytes()[:400]
+        return [JSON, HTML] if ours else [JSON]
+
+    def owns_subfolder(self, folder: Path) -> bool:
+        return folder.name == UNFINISHED  # Only whole checkpoints are ever removed from it.

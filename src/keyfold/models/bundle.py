@@ -14,10 +14,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from keyfold import __version__
-from keyfold.core.checkpoints import Tensors, nested, packed, section
+from keyfold.core.checkpoints import Tensors, laid_out_as_checkpoints, nested, packed, section
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, require
-from keyfold.core.files import PathLike, check_folder, claim_folder, write_atomic
+from keyfold.core.files import PathLike
+from keyfold.core.outputs import RECORD, OutputFolder, file_digest
 from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Custom, Key
 from keyfold.defence.key import as_key
@@ -32,9 +33,7 @@ from keyfold.training.classifier import network_for
 from keyfold.training.starting_weights import UNKNOWN, starting_weights
 from keyfold.training.trainer import Arch
 
-__all__ = ["CHECKPOINTS", "MANIFEST", "OURS", "check_vacant", "key_path", "load", "read_manifest", "save"]
-
-OURS = (MANIFEST, "weights-*.safetensors", CHECKPOINTS)
+__all__ = ["CHECKPOINTS", "MANIFEST", "BundleFolder", "check_vacant", "key_path", "load", "read_manifest", "save"]
 
 _HEADER_BYTES_A_TENSOR = 256
 
@@ -46,20 +45,29 @@ def key_path(bundle: PathLike) -> Path:
     return folder.with_name(f"{folder.name}.key")
 
 
+class BundleFolder(OutputFolder):
+    """A bundle's folder. The manifest has a checksum and names the weights by digest, so it is its own record."""
+
+    kind = "bundle"
+
+    def recognised(self) -> list[str]:
+        try:
+            manifest = read_manifest(self.path)
+        except BundleError:
+            return []
+        intact = file_digest(self.path / manifest.weights) == manifest.weights_sha256
+        return [MANIFEST, manifest.weights] if intact else [MANIFEST]
+
+    def owns_subfolder(self, folder: Path) -> bool:
+        return folder.name == CHECKPOINTS and laid_out_as_checkpoints(folder)
+
+
 def check_vacant(folder: Path, *, overwrite: bool) -> None:
     """Raise `OutputError` if saving to `folder` would harm what is there."""
-    check_folder(folder, OURS)
-    if (folder / MANIFEST).exists():
-        if not overwrite:
-            raise OutputError(
-                f"{folder} holds a trained model already: choose another, or pass --overwrite (overwrite=True)"
-            )
-        try:
-            read_manifest(folder)
-        except BundleError:
-            raise OutputError(
-                f"{folder} holds other work (a {MANIFEST} that this keyfold cannot read); choose an empty or new folder"
-            ) from None
+    if MANIFEST in BundleFolder(folder).check() and not overwrite:
+        raise OutputError(
+            f"{folder} holds a trained model already: choose another, or pass --overwrite (overwrite=True)"
+        )
 
 
 def _tensors(model: Classifier, hashes: Tensor) -> Tensors:
@@ -98,7 +106,8 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
             f"save the model that train returned, or put its key in {beside}"
         )
     check_vacant(folder, overwrite=overwrite)
-    with claim_folder(folder, OURS, private=True):
+    output = BundleFolder(folder)
+    with output.locked(private=True):
         check_vacant(folder, overwrite=overwrite)
         if model.generated_key and not (beside.exists() and Key.load(beside) == model.generated_key):
             if beside.exists():
@@ -108,11 +117,8 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
                 )
             model.generated_key.save(beside)
         # The manifest goes last and names its own weights, so a kill at any moment leaves the old model or the new.
-        write_atomic(folder / manifest.weights, content, private=True)
-        write_atomic(folder / MANIFEST, manifest.content(), private=True)
-        for stale in folder.glob("weights-*.safetensors"):
-            if stale.name != manifest.weights:
-                stale.unlink()
+        output.replace([(manifest.weights, content), (MANIFEST, manifest.content())], private=True)
+        (folder / RECORD).unlink()
 
 
 def _matching_key(folder: Path, manifest: Manifest, key: Key | PathLike | None) -> Key | None:

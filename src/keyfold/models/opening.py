@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import ModelError, require
 from keyfold.core.files import PathLike
 from keyfold.core.seeds import fenced_globals
-from keyfold.core.victim import Model
+from keyfold.core.victim import Model, Response
 from keyfold.data import Preprocessing
 from keyfold.data.decoding import resized
 from keyfold.models.architecture import NETWORKS, is_architecture, named_architecture
@@ -21,6 +22,7 @@ from keyfold.models.onnx_models import OnnxModel
 from keyfold.models.remote import RemoteModel
 from keyfold.models.weights import SUFFIXES
 from keyfold.training import Classifier
+from keyfold.training.classifier import predict_in_batches
 
 _CPU = torch.device("cpu")
 
@@ -33,6 +35,11 @@ class Opened:
     name: str
     preprocessing: Preprocessing | None
     classes: tuple[str, ...] | None
+
+    def predict(self, images: Tensor) -> Response:
+        """Return the labels of N images, and their N×K logits if the model shows them, on the CPU."""
+        model = self.model
+        return model.predict(images) if isinstance(model, Classifier) else predict_in_batches(model, images)
 
 
 def open_model(
@@ -58,6 +65,7 @@ def open_model(
     if spec.lower().startswith(("http://", "https://")):
         _refuse("a URL", "names a running server", key=key, weights=weights, arch=arch, mean=mean, std=std)
         server = RemoteModel(spec)
+        _check_size("the server", server.metadata.preprocessing, size)
         return Opened(server, server.url, server.metadata.preprocessing, server.metadata.classes)
     path = Path(spec).expanduser()
     if is_architecture(spec) and not path.is_dir():
@@ -73,6 +81,7 @@ def open_model(
     if spec and path.is_dir():
         _refuse(spec, "is a bundle, which holds its normalisation", mean=mean, std=std)
         bundle = load(path, key, arch=arch, weights=weights, device=device)
+        _check_size(spec, bundle.preprocessing, size)
         return Opened(bundle, path.resolve().name, bundle.preprocessing, bundle.classes)
     if path.suffix.lower() == ".onnx" and path.is_file():
         _refuse(spec, "is an ONNX file", key=key, weights=weights, arch=arch)
@@ -87,6 +96,11 @@ def open_model(
 def open_bundle(path: Path, *, key: PathLike | None, arch: str | None, device: Device) -> Classifier:
     """Open a bundle, whose own network, if it has one, `arch` names as for `open_model`."""
     return load(path, key, arch=arch, device=device)
+
+
+def _check_size(model: str, preprocessing: Preprocessing, size: int | None) -> None:
+    own = preprocessing.shape[1:]
+    require(not size or own == (size, size), f"{model} takes the size it was trained on, {own[0]}: leave out --size")
 
 
 def _refuse(spec: str, reason: str, **options: object) -> None:

@@ -1,22 +1,29 @@
 """Training straight into a bundle's folder, in a way that survives being killed."""
 
 import os
+import secrets
 from pathlib import Path
 
 import torch
 
-from keyfold.core.checkpoints import Checkpoints
+from keyfold.core.cache import mark_used, trim_cache
+from keyfold.core.checkpoints import Checkpoints, discard_checkpoints
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import BundleError
-from keyfold.core.files import PathLike, claim_folder, discard
+from keyfold.core.files import PathLike, cache_home, writing
 from keyfold.core.progress import note
 from keyfold.core.seeds import fresh_seed
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
-from keyfold.models.bundle import CHECKPOINTS, MANIFEST, OURS, check_vacant, key_path, load, save
+from keyfold.models.bundle import CHECKPOINTS, MANIFEST, BundleFolder, check_vacant, key_path, load, save
 from keyfold.models.identity import digest_of, plan_digest
 from keyfold.training import Classifier
 from keyfold.training.trainer import Plan, carry_out
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Raise `OutputError` if no training could be saved in `folder`. An unfinished one may own the model there."""
+    check_vacant(folder, overwrite=overwrite or os.path.lexists(folder / CHECKPOINTS))
 
 
 def train_bundle(
@@ -35,8 +42,8 @@ def train_bundle(
     folder, where = Path(path), choose_device(device)
     secret = None if key is None else as_key(key)
     unfinished = folder / CHECKPOINTS
-    check_vacant(folder, overwrite=overwrite or os.path.lexists(unfinished))
-    with claim_folder(folder, OURS, private=True):
+    check_destination(folder, overwrite=overwrite)
+    with BundleFolder(folder).locked(private=True):
         if secret is None and plan.recipe.layout.keyed:
             secret = _key_beside(folder)
         work = unfinished / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type)
@@ -49,7 +56,7 @@ def train_bundle(
         model.seeded = seed is not None
         checkpoints.write("saving", {})
         save(model, folder, overwrite=True)
-        discard(unfinished)
+        discard_checkpoints(unfinished)
     return model
 
 
@@ -59,15 +66,31 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
     A second run that needs the same model waits for the first. A damaged bundle is trained again.
     """
     folder = home / digest_of(plan_digest(plan, choose_device(device)), key and key.check, seed)
-    with claim_folder(folder, OURS, private=True, wait=True):
-        if (folder / MANIFEST).exists():
-            function = getattr(plan.recipe.layout.filter, "function", None)
-            try:
-                return load(folder, key, arch=plan.architecture, filter=function, device=device)
-            except BundleError as error:
-                note(f"A kept model is trained again, as {error}.")
-                (folder / MANIFEST).unlink()
-        return train_bundle(plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device)
+    output = BundleFolder(folder)
+    with output.locked(private=True, wait=True):
+        model = _kept_model(output, plan, key, device) or train_bundle(
+            plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device, overwrite=True
+        )
+        if home.parent == cache_home():
+            mark_used(folder, output.recognised())
+            trim_cache(folder)
+    return model
+
+
+def _kept_model(output: BundleFolder, plan: Plan, key: Key | None, device: Device) -> Classifier | None:
+    """Load the bundle in `output` if it is sound. If not, move aside the files there that keyfold did not write."""
+    folder = output.path
+    if (folder / MANIFEST).exists():
+        function = getattr(plan.recipe.layout.filter, "function", None)
+        try:
+            return load(folder, key, arch=plan.architecture, filter=function, device=device)
+        except BundleError as error:
+            note(f"A kept model is trained again, as {error}.")
+    with writing(folder):
+        for name in output.survey()[1]:
+            aside = (folder / name).rename(folder.with_name(f"{folder.name}-{secrets.token_hex(4)}-{name}"))
+            note(f"Moved {name} to {aside}, as keyfold did not write it as it is.")
+    return None
 
 
 def _key_beside(folder: Path) -> Key:

@@ -1,5 +1,7 @@
 """Runs one paper's experiments on one data set, in a folder from which an interrupted run goes on."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,14 @@ import torch
 from keyfold import __version__
 from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import DataError, OutputError, require
-from keyfold.core.files import PathLike, claim_folder, write_atomic
+from keyfold.core.files import PathLike, is_partial, write_atomic
 from keyfold.core.images import shape_text
 from keyfold.core.progress import note
 from keyfold.core.seeds import derive_seed
 from keyfold.data import Data, load_data
+from keyfold.data.inputs import check_outside, check_outside_images
 from keyfold.defence import Key
+from keyfold.evaluation.report import HTML, JSON, ReportFolder
 from keyfold.models.identity import digest_of
 from keyfold.nets import architecture_for
 from keyfold.papers import dat, kda
@@ -23,7 +27,20 @@ from keyfold.papers.published import DATASETS, recognise
 from keyfold.papers.results import Reproduction, Setting, Table
 from keyfold.papers.scales import DatScale, KdaScale, dat_scales, kda_scales
 
-_HTML, _JSON, _PRIVATE = "report.html", "report.json", "private"
+_PRIVATE = "private"
+_SCALES = ("laptop", "gpu", "paper")
+
+
+class _ReproductionFolder(ReportFolder):
+    kind = "reproduction"
+    json_keys = ("keyfold", "paper", "tables")
+
+    def owns_subfolder(self, folder: Path) -> bool:
+        """The run's key marks `private/` as keyfold's, and `_run_key` reads it before anything is written there."""
+        digest = folder / "run"
+        if digest.exists() and not (digest.is_file() and re.fullmatch(b"[0-9a-f]{32}", digest.read_bytes())):
+            return False
+        return folder.name == _PRIVATE and ((folder / "run.key").exists() or all(map(is_partial, folder.iterdir())))
 
 
 def reproduce(
@@ -59,15 +76,17 @@ def reproduce(
     require(paper in ("kda", "dat"), f"there is no paper '{paper}'; choose kda or dat")
     require(dataset in (None, "other", *DATASETS), f"the data set must be one of {', '.join(DATASETS)} or other")
     require(limit is None or limit > 0, f"the limit must be 1 or more, not {limit}")
-    where, data = choose_device(device), data if isinstance(data, Data) else load_data(data)
+    require(not isinstance(scale, str) or scale in _SCALES, f"there is no scale '{scale}'; choose laptop, gpu or paper")
+    changes = {"arch": arch and architecture_for(arch).name, "epochs": epochs}
+    where, output = choose_device(device), _ReproductionFolder(out)
+    output.check()
+    data = _read(data, out)
     if not (len(data.test) and len(data.val)):
         raise DataError("a reproduction needs validation and test images, and this data is too small to give both")
     dataset = _dataset_of(data, dataset)
     scales = (kda_scales if paper == "kda" else dat_scales)(data.preprocessing.shape)
-    require(not isinstance(scale, str) or scale in scales, f"there is no scale '{scale}'; choose laptop, gpu or paper")
     chosen = scales[scale] if isinstance(scale, str) else scale
     require(isinstance(chosen, type(scales["paper"])), f"these are not settings of the {paper.upper()} paper")
-    changes = {"arch": arch and architecture_for(arch).name, "epochs": epochs}
     settings = chosen.trained(**{name: value for name, value in changes.items() if value is not None})
     settings = settings.limited(min(len(data.test), limit or len(data.test)))
     published = scales["paper"].describe()
@@ -83,7 +102,7 @@ def reproduce(
         notes=(*_data_notes(data, dataset), *(kda if paper == "kda" else dat).NOTES),
     )
     folder = Path(out)
-    with claim_folder(folder, (_HTML, _JSON, _PRIVATE)):
+    with output.claim():
         key = _run_key(folder)
         _notice_changes(folder / _PRIVATE / "run", digest_of(settings, seed, *_fingerprints(data)))
         seed = derive_seed(0, key.derive("seed").check) if seed is None else seed
@@ -93,10 +112,19 @@ def reproduce(
         ):
             kind = "tables" if isinstance(part, Table) else "pictures"
             report = report.but(seconds=lab.seconds, passes=lab.passes, **{kind: (*getattr(report, kind), part)})
-            _write(report, folder)
+            _write(report, output)
         report = report.but(finished=True)
-        _write(report, folder)
+        _write(report, output)
     return report
+
+
+def _read(source: Any, out: PathLike) -> Data:
+    if not isinstance(source, str | os.PathLike):
+        return source if isinstance(source, Data) else load_data(source)
+    check_outside([out], [source])
+    data = load_data(source)
+    check_outside_images([out], source, data)
+    return data
 
 
 def _fingerprints(data: Data) -> list[str]:
@@ -130,12 +158,13 @@ def _run_key(folder: Path) -> Key:
     private = folder / _PRIVATE
     path = private / "run.key"
     if not path.exists():
-        if any(entry.exists() for entry in (folder / _HTML, folder / _JSON)) or any(private.glob("[!.]*")):
-            raise OutputError(f"{folder} holds other work, or has lost {path}; choose an empty or new folder")
+        if (folder / JSON).exists():
+            raise OutputError(f"{folder} has lost {path}; choose an empty or new folder")
         private.mkdir(mode=0o700, exist_ok=True)
         Key.generate().save(path)
+    key = Key.load(path)
     private.chmod(0o700)
-    return Key.load(path)
+    return key
 
 
 def _notice_changes(path: Path, digest: str) -> None:
@@ -144,6 +173,5 @@ def _notice_changes(path: Path, digest: str) -> None:
     write_atomic(path, digest.encode(), private=True)
 
 
-def _write(report: Reproduction, folder: Path) -> None:
-    write_atomic(folder / _JSON, report.model_dump_json(indent=1).encode() + b"\n")
-    write_atomic(folder / _HTML, render(report).encode())
+def _write(report: Reproduction, output: ReportFolder) -> None:
+    output.replace([(JSON, report.model_dump_json(indent=1).encode() + b"\n"), (HTML, render(report).encode())])

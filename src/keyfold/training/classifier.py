@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from keyfold.core.images import check_images, to_float
 from keyfold.core.oracle import consult
 from keyfold.core.seeds import fenced_globals, fresh_seed
-from keyfold.core.victim import Response
+from keyfold.core.victim import Model, Response
 from keyfold.data import Preprocessing
 from keyfold.defence import Ensemble, Key, Layout
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
@@ -110,7 +110,13 @@ class Classifier(Ensemble):
                 labels, scores = self.respond(images)
                 if scores is not None and scores.isfinite().all():
                     return Response(labels.cpu(), scores.cpu())
-        with consult(self, images, fresh_seed(), tune=len(images) > 64) as oracle:
-            size = min(batch_size, oracle.chunk)
-            parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
-        return Response(*(torch.cat(values).cpu() for values in zip(*parts, strict=True)))
+        return predict_in_batches(self, images, batch_size)
+
+
+def predict_in_batches(model: Model, images: Tensor, batch_size: int = 1024) -> Response:
+    """Return any model's labels for N images, and its N×K logits if it shows them, on the CPU."""
+    with consult(model, images, fresh_seed(), tune=len(images) > 64) as oracle:
+        size = min(batch_size, oracle.chunk)
+        parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
+    scores = [part.scores.cpu() for part in parts if part.scores is not None]
+    return Response(torch.cat([part.labels for part in parts]).cpu(), torch.cat(scores) if scores else None)
