@@ -1,15 +1,24 @@
 """What every attack declares."""
 
+import inspect
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from keyfold.core.errors import require
+from keyfold.core.errors import did_you_mean, require
 from keyfold.core.losses import LOSSES
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 
 _AT_LEAST = {"steps": 1, "restarts": 1, "queries": 1, "searches": 1, "candidates": 1, "population": 4}
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_for_json, value))
+    plain = math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
+    return value if plain else repr(value)
 
 
 @dataclass(frozen=True)
@@ -29,14 +38,17 @@ class Attack(ABC):
     """Whether its first pass offers the clean image, which then needs no check of its own."""
 
     def __post_init__(self) -> None:
-        for name, value in self.settings.items():
-            where = f"{self.name}: {name}"
+        """Check the fields that keyfold's own attacks declare. A user's field may hold anything."""
+        modules = {name: kind.__module__ for kind in type(self).__mro__[::-1] for name in inspect.get_annotations(kind)}
+        for name in (field.name for field in fields(self) if modules[field.name].startswith("keyfold.")):
+            value, where = getattr(self, name), f"{self.name}: {name}"
             if name == "loss":
-                require(value in LOSSES, f"{where} must be one of {', '.join(LOSSES)}, not '{value}'")
+                near = did_you_mean(value, LOSSES)
+                require(value in LOSSES, f"{where} must be one of {', '.join(LOSSES)}, not '{value}'{near}")
             elif name in _AT_LEAST and value is not None:
                 valid = isinstance(value, int) and value >= _AT_LEAST[name]
                 require(valid, f"{where} must be a whole number, {_AT_LEAST[name]} or more, not {value!r}")
-            elif value is not None:
+            elif value is not None and not isinstance(value, Attack):
                 valid = isinstance(value, int | float) and 0 <= value < float("inf")
                 require(valid, f"{where} must be a finite number, 0 or more, not {value!r}")
 
@@ -52,8 +64,8 @@ class Attack(ABC):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Its fields by name."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Its fields by name, for a report. A value that JSON cannot hold is given as its `repr`."""
+        return {field.name: _for_json(getattr(self, field.name)) for field in fields(self)}
 
     @abstractmethod
     def run(self, search: Search) -> None:

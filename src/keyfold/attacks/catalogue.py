@@ -5,7 +5,7 @@ from typing import Any
 
 from keyfold import attacks
 from keyfold.attacks.base import Attack
-from keyfold.core.errors import SettingError, require
+from keyfold.core.errors import SettingError, did_you_mean, no_such, require
 from keyfold.core.oracle import Access
 from keyfold.core.threats import Threat
 
@@ -27,10 +27,11 @@ def method_named(name: str, settings: Mapping[str, Any] | None = None) -> Attack
     plain = name.lower().replace("-", "").replace("_", "")
     kind = METHODS.get({"cw": "carliniwagner", "hsj": "hopskipjump"}.get(plain, plain))
     if kind is None:
-        raise SettingError(f"there is no attack '{name}'; choose from {', '.join(METHODS)}")
+        raise SettingError(no_such("attack", name, METHODS))
     known = kind().settings
     for setting in settings or {}:
-        require(setting in known, f"{kind.__name__} has no setting '{setting}'; it has: {', '.join(known) or 'none'}")
+        lack = f"{kind.__name__} has no setting '{setting}'{did_you_mean(setting, known)}"
+        require(setting in known, f"{lack}; it has: {', '.join(known) or 'none'}")
     return kind(**(settings or {}))
 
 

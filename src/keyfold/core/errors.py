@@ -1,7 +1,8 @@
 """Errors that a user can cause. Each message names the cause and, where there is one, the fix."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 
 class KeyfoldError(Exception):
@@ -36,6 +37,17 @@ def require(condition: object, message: str) -> None:
     """Raise `SettingError` with `message` unless `condition` holds."""
     if not condition:
         raise SettingError(message)
+
+
+def did_you_mean(word: object, choices: Collection[str]) -> str:
+    """Return the end of a message that suggests the choice spelt most like `word`, or nothing if none is near."""
+    near = get_close_matches(word[:80].lower(), choices, 1) if isinstance(word, str) else []
+    return f" (did you mean '{near[0]}'?)" if near else ""
+
+
+def no_such(kind: str, name: object, choices: Collection[str]) -> str:
+    """Return the message for a `name` that is none of the `choices`, such as those of the `kind` "recipe"."""
+    return f"there is no {kind} '{name}'{did_you_mean(name, choices)}; choose from {', '.join(choices)}"
 
 
 @contextmanager
