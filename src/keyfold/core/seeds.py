@@ -28,12 +28,15 @@ def generator_for(seed: int, device: torch.device | str = "cpu") -> torch.Genera
     return torch.Generator(device).manual_seed(seed)
 
 
+def _has_own_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
 def seed_globals(seed: int, device: torch.device) -> None:
     """Seed the generators that models draw from. Call it only inside `fenced_globals`."""
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
+    if _has_own_generator(device):
+        torch.get_device_module(device).set_rng_state(generator_for(seed, device).get_state(), device)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -42,9 +45,10 @@ def seed_globals(seed: int, device: torch.device) -> None:
 def fenced_globals(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for the block, and put them back after it."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
+    devices, kind = ([device], device.type) if _has_own_generator(device) else ([], "cpu")
     token = _fenced.set(True)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        with torch.random.fork_rng(devices, device_type=kind):
             seed_globals(seed, device)
             yield
     finally:
