@@ -6,6 +6,7 @@ from torch import nn
 
 from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.losses import LOSSES, log_odds, margin
+from keyfold.core.search import Search
 from keyfold.core.threats import parse_threat
 from keyfold.nets.tiled import tiled
 from keyfold.training import Adversarial
@@ -50,6 +51,14 @@ class MixedLosses(Online):
             return super().examples(batch, moment)
         finally:
             LOSSES["ce"] = log_odds
+
+
+class CrossEntropyAttack(Online):
+    """The control for TRADES: its loss, on examples that climb cross-entropy and not the KL divergence."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.search_type = Search
 
 
 class Smoothed(Online):

@@ -25,6 +25,7 @@ def attack(**changes):
     return {"examples": BASE.examples.but(**changes)}
 
 
+TRADES_CONTROL = attack(trades=3) | {"objective": ideas.CrossEntropyAttack}
 IDEAS = {
     "base": {},
     "another seed": {"seed": 1},
@@ -37,6 +38,7 @@ IDEAS = {
     "mixed losses": {"objective": ideas.MixedLosses},
     "a free second step": {"objective": ideas.FreeStep},
     "TRADES, β 3": attack(trades=3),
+    "TRADES, β 3, cross-entropy attack": TRADES_CONTROL,
     "bounded loss": {"objective": ideas.Bounded},
     "label smoothing": {"objective": ideas.Smoothed},
     "weight perturbation": {"objective": ideas.PerturbedWeights},
@@ -49,11 +51,11 @@ IDEAS = {
     "tiny": {"arch": "tiny"},
     "tiled-32": {"arch": "tiled-32"},
     "Adam": {"optimiser": "adam"},
-    "SGD": {"optimiser": "sgd", "learning_rate": 0.05, "weight_decay": 5e-4},
+    "SGD": {"optimiser": "sgd", "learning_rate": 0.05},
     "half the rate": {"learning_rate": 0.005},
     "12 epochs": {"epochs": 12},
     "12 epochs, shifts": {"epochs": 12, "shift": 1},
-    "12 epochs, shifts, TRADES": {"epochs": 12, "shift": 1} | attack(trades=3),
+    "12 epochs, shifts, TRADES, cross-entropy attack": {"epochs": 12, "shift": 1} | TRADES_CONTROL,
     "wider, longer, two steps": {"arch": "tiled-32", "epochs": 16, "shift": 2} | attack(steps=2),
     "strength 0.1": {"strength": 0.1},
     "strength 0.5": {"strength": 0.5},

@@ -173,7 +173,8 @@ def test_an_architecture_that_cannot_fit_the_data(name, message):
 
 
 def train_and_save(arch):
-    model = kf.train((X, Y), "plain", arch=arch, epochs=1, seed=0, device="cpu")
+    coloured = X * torch.eye(3)[Y][:, :, None, None]
+    model = kf.train((coloured, Y), "plain", arch=arch, epochs=30, learning_rate=0.1, seed=0, device="cpu")
     kf.save(model, "model")
     return model
 

@@ -57,7 +57,7 @@ def test_a_timm_bundle_needs_its_name_again_and_no_download(timm, tmp_path):
     images, spec = torch.rand(12, 1, 32, 32), "timm:test_vit.r160_in1k"
     arch, preprocessing = open_architecture(spec, pretrained=False)
     assert preprocessing.shape == (3, 160, 160)
-    model = kf.train((images, torch.arange(12) % 2), "plain", arch=arch, epochs=1, device="cpu")
+    model = kf.train((images, torch.arange(12) % 2), "plain", arch=arch, epochs=1, device="cpu", allow_chance=True)
     kf.save(model, tmp_path / "model")
     for wrong in (None, "timm:test_resnet"):
         with pytest.raises(ModelError, match=f"add --arch {spec}"):

@@ -37,7 +37,7 @@ def noise(shape, count=4):
 @pytest.mark.parametrize(("shape", "recipe"), list(paper_recipes()))
 def test_every_paper_scale_network_trains_and_is_attacked_for_a_few_steps(shape, recipe):
     data = noise(shape)
-    model = kf.train(data, recipe, epochs=1, batch_size=2, seed=0)
+    model = kf.train(data, recipe, epochs=1, batch_size=2, seed=0, allow_chance=True)
     result = kf.attack(model, *data.test[:1], kf.Linf(0.5), kf.attacks.IFGSM(2, 0.01), stop_early=False, seed=0)
     assert model.predict(result.images).scores.isfinite().all()
     assert 0 < result.distance <= 0.0201

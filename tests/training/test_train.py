@@ -61,14 +61,14 @@ def test_a_seed_repeats_a_run_and_no_seed_does_not(few):
 
 
 def test_the_seed_of_a_keyed_model_decides_neither_its_key_nor_its_weights(few):
-    first, second = (quick(few, "kda", channels=1, seed=0, learning_rate=1e-12) for _ in range(2))
+    first, second = (quick(few, "kda", channels=1, seed=0, learning_rate=1e-12, allow_chance=True) for _ in range(2))
     assert first.generated_key != second.generated_key
     assert not torch.allclose(next(first.parameters()), next(second.parameters()), atol=1e-3)
 
 
 def test_the_global_generators_are_left_alone(few):
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    quick(few, "robust", arch="carlini-mnist")
+    quick(few, "robust", arch="carlini-mnist", optimiser="adam", epochs=4)
     assert torch.equal(before[0], torch.get_rng_state())
     assert np.array_equal(before[1], np.random.get_state()[1]) and before[2] == random.getstate()
 
@@ -90,7 +90,7 @@ def test_a_users_module_is_copied_gets_a_new_head_and_may_call_view(few):
 
     own = Own()
     before = weights(own)
-    model = quick(few, "robust", arch=own)
+    model = quick(few, "robust", arch=own, epochs=6)
     assert model(few.test.images[:3]).shape == (3, 10)
     assert torch.equal(before, weights(own))
 

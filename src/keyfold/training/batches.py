@@ -29,7 +29,7 @@ class Batch:
     rows: Tensor
     places: Tensor | None = None
 
-    def __getitem__(self, part: slice) -> "Batch":
+    def __getitem__(self, part: slice | Tensor) -> "Batch":
         places = None if self.places is None else self.places[part]
         return Batch(self.images[part], self.labels[part], self.rows[part], places)
 

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from keyfold.attacks import PGD
-from keyfold.core.losses import Goal
+from keyfold.core.losses import Goal, Loss
 from keyfold.core.oracle import Oracle
-from keyfold.core.search import Search
+from keyfold.core.search import Probe, Search
 from keyfold.core.threats import Threat
 from keyfold.core.tone import THROUGH_THE_CURVE
 from keyfold.data import Split
@@ -20,6 +21,7 @@ from keyfold.training.batches import Batch, Memory
 from keyfold.training.recipe import Adversarial
 
 _SPARSE_STEPS = 2
+_TRADES_NOISE = 0.001
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,22 @@ def scaled(threat: Threat, share: float) -> Threat:
     return type(threat)({"l0": math.ceil(budget), "linf": min(budget, 1.0)}.get(threat.norm, budget))
 
 
+def _divergence(logits: Tensor, clean: Goal) -> Tensor:
+    """Return the KL divergence of each of N×K logits from its soft label, which `clean` holds as log-probabilities."""
+    return F.kl_div(logits.log_softmax(1), clean.labels, reduction="none", log_target=True).sum(1)
+
+
+class _TradesSearch(Search):
+    """Makes an attack climb the KL divergence from the clean prediction, as TRADES (Zhang et al., 2019) does."""
+
+    @cached_property
+    def _clean(self) -> Tensor:
+        return self.oracle.logits(self.images).log_softmax(1)
+
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> Probe:
+        return super().gradient(points, _divergence, Goal(self.active(self._clean)), offer=offer)
+
+
 class Online(Objective):
     """The loss on examples made against the model as it stands. Several threats share each batch equally.
 
@@ -121,14 +139,29 @@ class Online(Objective):
         self.oracle.view = model.views().get(THROUGH_THE_CURVE, self.oracle.view)
         self.memories = [Memory(count, model.shape, device) if settings.warm else None for _ in threats]
         self.steps = torch.tensor(settings.steps)
+        self.search_type = _TradesSearch if settings.trades else Search
 
     def examples(self, batch: Batch, moment: Moment) -> Tensor:
         count = math.ceil(self.attacked * len(batch.labels))
-        size = -(-count // len(self.threats))
-        parts = [batch[first : min(first + size, count)] for first in range(0, count, size)]
-        jobs = zip(parts, self.threats, self.memories, strict=False)
-        made = [self._attack(part, scaled(threat, moment.share), memory, moment) for part, threat, memory in jobs]
-        return torch.cat([*made, batch.images[count:]])
+        rows = self._deal(count, moment.generator)
+        jobs = zip(rows.clamp(max=count - 1), self.threats, self.memories, strict=True)
+        made = torch.cat(
+            [self._attack(batch[own], scaled(threat, moment.share), memory, moment) for own, threat, memory in jobs]
+        )
+        return torch.cat([torch.empty_like(made).index_copy_(0, rows.flatten(), made)[:count], batch.images[count:]])
+
+    def _deal(self, count: int, generator: torch.Generator) -> Tensor:
+        """Return the rows of the batch that each threat attacks, as a matrix. Rows from `count` on are padding.
+
+        The rows that do not divide evenly go to random threats. The padding keeps all shapes the same in every step.
+        """
+        threats, device = len(self.threats), generator.device
+        even = count - count % threats
+        rows = torch.arange(even, device=device).view(threats, even // threats)
+        if even == count:
+            return rows
+        turn = torch.randint(threats, (1,), generator=generator, device=device)
+        return torch.cat([rows, even + (torch.arange(threats, device=device)[:, None] + turn) % threats], 1)
 
     def _attack(self, batch: Batch, threat: Threat, memory: Memory | None, moment: Moment) -> Tensor:
         if not threat.radius:
@@ -137,7 +170,10 @@ class Online(Objective):
         # Perturbations are remembered as a share of the budget, so that they grow with its ramp.
         unit = 1.0 if sparse else threat.radius
         start = batch.images + memory.recall(batch) * unit if memory and not moment.first_epoch else None
-        search = Search(
+        if self.settings.trades and start is not None:
+            # An image with no remembered perturbation would start where the divergence has no gradient.
+            start += torch.empty_like(start).normal_(0, _TRADES_NOISE, generator=moment.generator)
+        search = self.search_type(
             self.oracle, batch.images, Goal(batch.labels), threat, moment.generator, stop_early=False, start=start
         )
         steps = int(self.steps)

@@ -52,6 +52,7 @@ class Optimiser:
     """
 
     def __init__(self, parameters: list[nn.Parameter], recipe: Recipe) -> None:
+        assert recipe.weight_decay is not None
         self.recipe, self.parameters = recipe, parameters
         # On the device, so that a recorded step follows the schedule.
         self.rate = torch.zeros((), device=parameters[0].device)

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from keyfold.attacks import Attack
 from keyfold.attacks.catalogue import method_named
-from keyfold.core.errors import SettingError, require
+from keyfold.core.errors import SettingError, no_such, require
 from keyfold.core.spec import Spec
 from keyfold.core.threats import Threat, parse_threat
 from keyfold.defence import Layout
@@ -18,6 +18,8 @@ Threats = Threat | str | Sequence[Threat | str]
 DEFAULT_THREAT = "linf:8/255"
 
 _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
+# SGD adds its decay to the gradient, where momentum multiplies it. The others apply theirs to the weights.
+_DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
 _OWN_NETWORK_RATE = 0.1
 _FEWEST_STEPS = 600
 _MOST_EPOCHS = 60
@@ -49,7 +51,8 @@ class Adversarial(Spec):
     """Train on examples made against the network itself, with `steps` of PGD a batch.
 
     With `warm`, each image starts from its perturbation of the last epoch. `step_size` is a share of the budget,
-    which grows from 0 over the first share `ramp` of the run. `trades` above 0 is the β of the TRADES objective.
+    which grows from 0 over the first share `ramp` of the run. `trades` above 0 is the β of the TRADES objective,
+    whose attack climbs the KL divergence from the clean prediction.
     """
 
     kind: Literal["adversarial"] = "adversarial"
@@ -112,6 +115,7 @@ class Recipe(Spec):
     `passes` is the number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in
     pixels, and `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged.
     After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
+    `allow_chance` keeps even a model that has learned nothing. It changes no weight, so a bundle does not record it.
     """
 
     name: str = Field(default="custom", max_length=200)
@@ -126,11 +130,12 @@ class Recipe(Spec):
     batch_size: int | None = Field(default=None, ge=2)
     optimiser: Literal["muon", "adam", "sgd"] = "muon"
     learning_rate: float | None = Field(default=None, gt=0)
-    weight_decay: float = Field(default=0.05, ge=0)
+    weight_decay: float | None = Field(default=None, ge=0)
     schedule: Literal["triangle", "constant"] = "triangle"
     shift: int | None = Field(default=0, ge=0)
     flip: bool = False
     averaging: float = Field(default=0.0, ge=0, le=1)
+    allow_chance: bool = Field(default=False, exclude=True, repr=False)
 
     @field_validator("threats", mode="before")
     @classmethod
@@ -154,6 +159,7 @@ class Recipe(Spec):
             batch_size=batch,
             epochs=epochs,
             learning_rate=self.learning_rate or rate,
+            weight_decay=_DECAYS[self.optimiser] if self.weight_decay is None else self.weight_decay,
             shift=shift if self.shift is None else self.shift,
         )
 
@@ -186,7 +192,7 @@ def recipe_for(
     """
     if not isinstance(recipe, Recipe):
         if recipe not in RECIPES:
-            raise SettingError(f"there is no recipe '{recipe}'; choose from {', '.join(RECIPES)}")
+            raise SettingError(no_such("recipe", recipe, RECIPES))
         recipe = RECIPES[recipe]
     recipe = recipe.but(**{name: value for name, value in changes.items() if value is not None})
     recipe = recipe if tone is None else recipe.but(layout=recipe.layout.but(tone=tone))

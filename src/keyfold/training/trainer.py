@@ -23,6 +23,7 @@ from keyfold.defence.key import as_key
 from keyfold.defence.layout import channel_key
 from keyfold.nets import Architecture, Shape, architecture_for
 from keyfold.nets.catalogue import Factory
+from keyfold.training.chance import check_learned
 from keyfold.training.classifier import Classifier, network_for
 from keyfold.training.diverse import diverse_examples, threats_of
 from keyfold.training.loop import Course, fit
@@ -63,6 +64,8 @@ def plan_training(data: Any, recipe: Recipe | str = "robust", *, arch: Arch = No
         threats_of(recipe, recipe.examples)
     shape = data.preprocessing.shape
     recipe.layout.check_size(shape)
+    for threat in recipe.threats:
+        parse_threat(threat).check_shape(shape)
     recipe = recipe.but(arch=architecture.name).settled(len(data.train), shape, built_in=architecture.built_in)
     return Plan(data, recipe, architecture)
 
@@ -96,6 +99,7 @@ def train(
     generated = Key.generate() if key is None and plan.recipe.layout.keyed else None
     chosen = fresh_seed() if seed is None else seed
     model = carry_out(plan, generated if key is None else as_key(key), chosen, choose_device(device))
+    check_learned(model, plan.data)
     model.generated_key, model.seeded = generated, seed is not None
     return model
 
