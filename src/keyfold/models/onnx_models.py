@@ -4,7 +4,7 @@ import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,18 +36,38 @@ def open_session(graph: Path | bytes) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
+class _Outputs(NamedTuple):
+    """The names of the outputs that hold the decision and the scores."""
+
+    labels: str | None
+    scores: str | None
+
+
+def _choose_outputs(arrays: dict[str, Any], count: int) -> _Outputs:
+    """Choose among a graph's results for `count` images. The shapes that a graph declares may be missing."""
+    arrays = {name: one for name, one in arrays.items() if isinstance(one, np.ndarray) and one.shape[:1] == (count,)}
+    labels = next((name for name, one in arrays.items() if one.dtype.kind in "iub" and one.size == count), None)
+    # A feature map has several long axes. Beside a decision, a single number may be a confidence, and is no score.
+    sides = {name: [side for side in one.shape[1:] if side > 1] for name, one in arrays.items()}
+    allowed = (1,) if labels else (0, 1)
+    scores = [name for name, one in arrays.items() if one.dtype.kind == "f" and len(sides[name]) in allowed]
+    # N×K comes first, then N×1, then shapes such as N×K×1×1, then N.
+    return _Outputs(labels, min(scores, key=lambda name: (arrays[name].ndim != 2, not sides[name]), default=None))
+
+
 class OnnxModel(Victim):
     """Runs a graph under onnxruntime on the CPU, from N×C×H×W images in [0, 1] to labels and any scores.
 
     The graph takes N×C×H×W or N×H×W×C, as floats or uint8. Its first N×K output of floats is the scores. Its first
-    output of N integers, if it has one, is the decision, in which -1 is a rejection.
+    output of N or N×1 integers, if it has one, is the decision, in which -1 is a rejection.
     """
 
     def __init__(self, path: Path, statistics: Statistics | None = None) -> None:
         super().__init__()
         self.path = path.resolve()
+        self._graph: bytes | None = None
         self.standardise = Standardise(*statistics or ((0.0,), (1.0,)))
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        inputs = self._session.get_inputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in (*_INPUTS, _BYTES):
             found = ", ".join(f"{shape_text(given.shape)} {given.type}" for given in inputs)
             raise ModelError(f"{path} must take one batch of images, as floats or uint8, but takes {found}")
@@ -58,26 +78,41 @@ class OnnxModel(Victim):
         self.batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
         self.channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
         self.sides = [sides[2], *sides[:2]] if self.channels_last else sides
-        self.scores = next((out.name for out in outputs if out.type in _INPUTS and len(out.shape) != 1), None)
-        self.labels = next((out.name for out in outputs if "tensor(int" in out.type and len(out.shape) == 1), None)
-        if not (self.scores or self.labels):
-            raise ModelError(f"{path} returns neither N×K scores nor N labels")
+        self._outputs: _Outputs | None = None
 
     @cached_property
     def _session(self) -> Any:
         try:
             with reading(self.path, "an ONNX model"):
-                return open_session(self.path)
+                return open_session(self._graph or self.path)
         except DataError as error:
             raise ModelError(str(error)) from None
 
+    def _with_weights(self) -> Any:
+        """Return the graph as a protobuf message that holds the weights of its external-data files too."""
+        with needs_extra("onnx"):
+            import onnx
+
+        with blaming(f"cannot read {self.path}"):
+            return onnx.load(self.path)
+
+    @cached_property
+    def _digest(self) -> str:
+        with self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        for weight in self._with_weights().graph.initializer:
+            digest.update(weight.raw_data)
+        return digest.hexdigest()
+
     def extra_repr(self) -> str:
         """Name the graph by its content, since an audit tells models apart by their `repr` and tensors."""
-        with self.path.open("rb") as file:
-            return f"sha256={hashlib.file_digest(file, 'sha256').hexdigest()}"
+        return f"sha256={self._digest}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_session"}
+        """A copy carries the whole graph, since a cluster's worker does not have the files."""
+        with blaming(f"{self.path} cannot be sent to a cluster, which takes graphs of up to 2 GB"):
+            carried = {"_graph": self._graph or self._with_weights().SerializeToString(), "_digest": self._digest}
+        return {name: value for name, value in vars(self).items() if name != "_session"} | carried
 
     def describe(self) -> tuple[Preprocessing | None, tuple[str, ...] | None]:
         """Return the preprocessing and class names in the file's metadata, or what the shape of its input tells."""
@@ -92,7 +127,8 @@ class OnnxModel(Victim):
                 return Preprocessing(channels=channels, height=height, width=width), names
         return None, names
 
-    def _run(self, images: Tensor, outputs: list[str]) -> list[Tensor]:
+    def _run(self, images: Tensor) -> dict[str, Tensor]:
+        """Return the `labels` and `scores`, or the one of them that the graph has."""
         pixels = to_uint8(images.detach()) if self.eight_bit else self.standardise(images.detach())
         pixels = pixels.permute(0, 2, 3, 1) if self.channels_last else pixels
         array = np.ascontiguousarray(pixels.cpu().numpy(), _INPUTS.get(self.input_type))
@@ -100,18 +136,30 @@ class OnnxModel(Victim):
         # A graph that was traced at one batch size takes no other, so the last batch is filled up.
         array = np.resize(array, (len(array) + -len(array) % size, *array.shape[1:])) if len(array) % size else array
         with blaming(f"{self.path} fails on images of {shape_text(images.shape[1:])} (C×H×W)"):
-            parts = [self._session.run(outputs, {self.input: part}) for part in np.split(array, len(array) // size)]
+            feeds = [{self.input: part} for part in np.split(array, len(array) // size)]
+            self._outputs = self._outputs or self._find_outputs(feeds[0])
+            names = {role: name for role, name in self._outputs._asdict().items() if name}
+            parts = [self._session.run(list(names.values()), feed) for feed in feeds]
             joined = [np.concatenate(output)[: len(images)] for output in zip(*parts, strict=True)]
-        return [torch.from_numpy(output).to(images.device) for output in joined]
+        return {role: torch.from_numpy(output).to(images.device) for role, output in zip(names, joined, strict=True)}
+
+    def _find_outputs(self, feed: dict[str, Any]) -> _Outputs:
+        names = [output.name for output in self._session.get_outputs()]
+        arrays = dict(zip(names, self._session.run(names, feed), strict=True))
+        outputs = _choose_outputs(arrays, len(feed[self.input]))
+        if not any(outputs):
+            found = ", ".join(f"{name} of {shape_text(np.shape(one))}" for name, one in arrays.items())
+            raise ModelError(f"{self.path} returns neither N×K scores nor N labels, but {found}")
+        return outputs
 
     def respond(self, images: Tensor) -> Response:
         """Answer a query of N×C×H×W images in [0, 1]."""
-        names = [name for name in (self.labels, self.scores) if name]
-        outputs = self._run(images, names)
-        if not self.scores:
-            return Response(outputs[0].long(), None)
-        scores = logits_of(outputs[-1].float().reshape(len(images), -1), len(images))
-        return Response(outputs[0].long() if self.labels else scores.argmax(1), scores)
+        outputs = self._run(images)
+        labels = outputs["labels"].flatten().long() if "labels" in outputs else None
+        if labels is not None and "scores" not in outputs:
+            return Response(labels, None)
+        scores = logits_of(outputs["scores"].float().reshape(len(images), -1), len(images))
+        return Response(scores.argmax(1) if labels is None else labels, scores)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the N×K scores, which carry no gradient."""
