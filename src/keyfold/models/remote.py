@@ -35,6 +35,11 @@ Reply = TypeVar("Reply", bound=BaseModel)
 _TIMEOUT_SECONDS = 120
 _MOST_WAITING_SECONDS = 3600
 _PAUSES_AFTER_FAILURES = (0.1, 0.5, 2.0, 8.0)
+_GATEWAY_FAILURES = (502, 504)
+
+
+class _TooLarge(ModelError):
+    """The server, or a proxy in front of it, takes no request of this size."""
 
 
 class RemoteModel(Victim):
@@ -50,7 +55,9 @@ class RemoteModel(Victim):
         super().__init__()
         self.url = _base_of(url)
         self._slowed = False
-        self.metadata = self._ask(METADATA, Metadata, pauses=())
+        self.metadata = self._ask(METADATA, Metadata)
+        most_by_bytes = self.metadata.max_bytes // math.prod(self.metadata.preprocessing.shape)
+        self._batch_size = max(1, min(self.metadata.max_images, most_by_bytes))
         self.identity, self.randomised = self.metadata.model, self.metadata.randomised
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,9 +83,7 @@ class RemoteModel(Victim):
         offer, shape = self.metadata, self.metadata.preprocessing.shape
         if images.shape[1:] != shape:
             raise DataError(f"{self.url} takes images of N×{shape_text(shape)}, not {shape_text(images.shape)}")
-        size = max(1, min(offer.max_images, offer.max_bytes // math.prod(shape)))
-        pixels = to_uint8(images.detach()).cpu()
-        answers = [one for start in range(0, len(pixels), size) for one in self._predict(pixels[start : start + size])]
+        answers = self._predict_in_batches(to_uint8(images.detach()).cpu())
         labels = torch.tensor([REJECTED if one.index is None else one.index for one in answers], dtype=torch.long)
         if not offer.scores:
             return Response(labels.to(images.device), None)
@@ -97,6 +102,18 @@ class RemoteModel(Victim):
         """Return no views: only the query and transfer attackers apply."""
         return {}
 
+    def _predict_in_batches(self, pixels: Tensor) -> list[Prediction]:
+        """A proxy may take less than the server says, so the batch size is halved until a request gets through."""
+        answers: list[Prediction] = []
+        while len(batch := pixels[len(answers) :][: self._batch_size]):
+            try:
+                answers += self._predict(batch)
+            except _TooLarge:
+                if len(batch) == 1:
+                    raise
+                self._batch_size = len(batch) // 2
+        return answers
+
     def _predict(self, pixels: Tensor) -> list[Prediction]:
         reply, count = self._ask(PREDICT, Predictions, pixels.numpy().tobytes()), len(self.metadata.classes)
         if reply.model != self.identity:
@@ -108,15 +125,9 @@ class RemoteModel(Victim):
             raise ModelError(f"the predictions from {self.url} do not match the images or the classes")
         return reply.predictions
 
-    def _ask(
-        self,
-        route: str,
-        kind: type[Reply],
-        pixels: bytes | None = None,
-        pauses: tuple[float, ...] = _PAUSES_AFTER_FAILURES,
-    ) -> Reply:
+    def _ask(self, route: str, kind: type[Reply], pixels: bytes | None = None) -> Reply:
         waited = 0.0
-        while (reply := self._send(route, pixels, pauses)).status_code in (429, 503):
+        while (reply := self._send(route, pixels)).status_code in (429, 503):
             delay = reply.headers.get("Retry-After", "")
             pause = max(1.0, float(delay)) if delay.isdecimal() else 1.0
             waited += pause
@@ -128,6 +139,10 @@ class RemoteModel(Victim):
             time.sleep(pause)
         if reply.status_code == 401:
             raise ModelError(f"{self.url} needs the right token: put it in ${TOKEN_VARIABLE}")
+        if reply.status_code == 413:
+            raise _TooLarge(f"{self.url} finds even one image too large: {_reason(reply)}")
+        if reply.status_code in _GATEWAY_FAILURES:
+            raise ModelError(f"the proxy at {self.url} gets no answer from the server: {_reason(reply)}")
         if reply.status_code not in (200, 404):
             raise ModelError(f"{self.url} refuses the query: {_reason(reply)}")
         try:
@@ -135,16 +150,22 @@ class RemoteModel(Victim):
         except ValidationError:
             raise ModelError(f"{self.url} is not a keyfold server: {route} does not answer as one") from None
 
-    def _send(self, route: str, pixels: bytes | None, pauses: tuple[float, ...]) -> "httpx.Response":
+    def _send(
+        self, route: str, pixels: bytes | None, pauses: tuple[float, ...] = _PAUSES_AFTER_FAILURES
+    ) -> "httpx.Response":
         client = self._client
         import httpx
 
         try:
             if pixels is None:
-                return client.get(self.url + route)
-            return client.post(self.url + route, content=pixels, headers={"Content-Type": PIXELS})
+                reply = client.get(self.url + route)
+            else:
+                reply = client.post(self.url + route, content=pixels, headers={"Content-Type": PIXELS})
+            if reply.status_code not in _GATEWAY_FAILURES or not pauses:
+                return reply
         except (httpx.RequestError, httpx.InvalidURL) as error:
-            if not pauses:
+            # If the first request finds no server, the address is probably wrong, and waiting would not help.
+            if not pauses or route == METADATA:
                 raise ModelError(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from None
         time.sleep(pauses[0])
         return self._send(route, pixels, pauses[1:])

@@ -92,6 +92,7 @@ def create_app(
         guard(request)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Tell that the model is loaded and the server answers."""

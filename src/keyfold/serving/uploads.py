@@ -1,13 +1,18 @@
 """From a request's body to pixels. Nothing that a client sends is written to disk."""
 
 import logging
+import re
 import warnings
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
 
 from keyfold.data import Preprocessing, pixels
 from keyfold.serving.limits import Refusal
+
+_HEADER_BYTES = 1024
+_BINARY = re.compile(rb"[\x00-\x08]")
 
 
 class TooManyPixels(Refusal):
@@ -32,11 +37,19 @@ def check_count(count: int, most: int) -> None:
 def split_form(body: bytes, boundary: bytes, most: int) -> list[bytes]:
     """Return the content of each part of a multipart form, in order, whatever the parts are called."""
     parts: list[bytearray] = []
+    headers: list[bytearray] = []
     ended = False
 
     def begin() -> None:
         parts.append(bytearray())
+        headers.append(bytearray())
         check_count(len(parts), most)
+
+    def extend_header(data: bytes, start: int, end: int) -> None:
+        headers[-1] += data[start:end]
+
+    def end_header() -> None:
+        headers[-1] += b"\n"
 
     def extend(data: bytes, start: int, end: int) -> None:
         parts[-1] += data[start:end]
@@ -48,12 +61,31 @@ def split_form(body: bytes, boundary: bytes, most: int) -> list[bytes]:
     if not boundary:
         raise Refusal(400, "the form's Content-Type names no boundary")
     try:
-        MultipartParser(boundary, {"on_part_begin": begin, "on_part_data": extend, "on_end": finish}).write(body)
+        MultipartParser(
+            boundary,
+            {
+                "on_part_begin": begin,
+                "on_header_value": extend_header,
+                "on_header_end": end_header,
+                "on_part_data": extend,
+                "on_end": finish,
+            },
+        ).write(body)
     except FormParserError:
         ended = False
     if not ended:
         raise Refusal(400, "the multipart form is malformed or cut short")
+    for values, part in zip(headers, parts, strict=True):
+        _refuse_text_field(bytes(values[:_HEADER_BYTES]), part)
     return [bytes(part) for part in parts]
+
+
+def _refuse_text_field(header_values: bytes, content: bytearray) -> None:
+    """Refuse a part that has no file name and holds text. Some clients send an image with no file name."""
+    for kind, options in map(parse_options_header, header_values.splitlines()):
+        if kind.lower() == b"form-data" and b"filename" not in options and not _BINARY.search(content):
+            name = options.get(b"name", b"").decode(errors="replace")[:80]
+            raise Refusal(400, f"the form's field {name!r} holds text, not a file: send image files only")
 
 
 def decode(files: list[bytes], preprocessing: Preprocessing, max_pixels: int) -> bytes:
