@@ -1,31 +1,34 @@
 """The `keyfold` command."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from keyfold import __version__
 from keyfold.cli import attack, audit, demo, export, keygen, predict, reproduce, serve, train
-from keyfold.core.errors import KeyfoldError
+from keyfold.cli.failures import reporting_failures
 
 # Typer's own tracebacks print local variables, among which there can be a key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-app.command()(demo.demo)
-app.command()(train.train)
-app.command()(audit.audit)
-app.command()(attack.attack)
-app.command()(predict.predict)
-app.command()(serve.serve)
-app.command()(export.export)
-app.command()(reproduce.reproduce)
-app.command()(keygen.keygen)
+for command in (
+    demo.demo,
+    train.train,
+    audit.audit,
+    attack.attack,
+    predict.predict,
+    serve.serve,
+    export.export,
+    reproduce.reproduce,
+    keygen.keygen,
+):
+    # Typer itself would end in silence after Ctrl-C or a closed pipe.
+    app.command()(reporting_failures()(command))
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"keyfold {__version__}")
+        print(f"keyfold {__version__}", flush=True)
         raise typer.Exit
 
 
@@ -38,8 +41,5 @@ def _keyfold(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command. A user's mistake ends it with a message and status 2."""
-    try:
+    with reporting_failures():
         app(arguments, prog_name="keyfold")
-    except KeyfoldError as error:
-        print(f"keyfold: {error}", file=sys.stderr)
-        sys.exit(2)
