@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= .venv-peers
+LOWEST ?= .venv-lowest
 BENCH = $(PEERS)/bin/python -m
 # The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
 DATA ?=
 
-.PHONY: demo test lint bench gpu gpu-tables
+.PHONY: demo test test-lowest lint bench gpu gpu-tables
 
 demo: .venv/ready
 	$(BIN)/keyfold demo --out demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -50,6 +54,15 @@ gpu-tables: $(PEERS)/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+# The lowest version of each dependency that pyproject.toml allows.
+$(LOWEST)/ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install -q torch==2.13.0 uv pytest pytest-xdist hypothesis
+	$(LOWEST)/bin/uv pip compile -q pyproject.toml --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--extra serve --extra onnx --extra ray --extra hub --no-emit-package torch > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install -q -r $(LOWEST)/lowest.txt PyWavelets -e .
 	touch $@
 
 # The peers need torchvision, and so another build of torch. keyfold joins them, so that all run on the same one.
