@@ -39,7 +39,7 @@ def test_files_are_decoded_once_and_the_cache_cannot_be_spoilt(photos, monkeypat
     for split in vars(load_data(photos)).values():
         if hasattr(split, "images"):
             split.images.zero_()
-    monkeypatch.delattr(pixels, "read")
+    monkeypatch.delattr(pixels, "read_many")
     assert contents(load_data(photos)) == expected(X, Y)
 
 

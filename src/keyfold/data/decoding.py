@@ -1,9 +1,11 @@
 """From a source's files or arrays to images of one shape."""
 
 import math
-from collections import Counter
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median_low
 
@@ -19,15 +21,21 @@ from keyfold.data import pixels
 from keyfold.data.cache import Cache
 from keyfold.data.pixels import Shape
 from keyfold.data.preprocessing import MAX_CHANNELS, MAX_SIDE, Preprocessing
-from keyfold.data.source import Encoded
+from keyfold.data.source import Encoded, listed
 from keyfold.data.storage import Ints, batches, collect, digest, join, wrap
 from keyfold.data.workers import read_all
+from keyfold.imaging.depth import FULL_RANGES, range_text
+from keyfold.imaging.geometry import fit
+from keyfold.imaging.target import Range
 
 MAX_NATIVE_SIDE = 256
 """Files that all have one size keep it, up to this many pixels a side."""
 DEFAULT_SIDE = 224
 MIN_CACHED_BYTES = 8 * 2**20
 _GLANCE = 32
+_DIM = 16
+"""A file is dim if its own range is this many times smaller than the data set's: 8 bits beside 12, 12 beside 16."""
+_MOST_DIM = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,50 @@ class Decoded:
     preprocessing: Preprocessing
 
 
-def _infer(shapes: Counter[Shape]) -> Preprocessing:
-    sizes = {shape[1:] for shape in shapes}
-    height, width = min(sizes)
-    if len(sizes) > 1 or max(height, width) > MAX_NATIVE_SIDE:
-        height = width = min(DEFAULT_SIDE, median_low(min(shape[1:]) for shape in shapes.elements()))
-    return Preprocessing(channels=max(shape[0] for shape in shapes), height=height, width=width)
+@dataclass
+class _Survey:
+    """How many files have each shape, and the rows of the files of more than 8 bits by their own range."""
+
+    shapes: Counter[Shape] = field(default_factory=Counter)
+    ranges: defaultdict[Range, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, results: pixels.Results, start: int = 0) -> None:
+        for row, result in enumerate(results, start):
+            if not isinstance(result, str):
+                self.shapes[result[0]] += 1
+                if result[1] and any(result[1]):
+                    self.ranges[result[1]].append(row)
+
+    def infer(self) -> Preprocessing:
+        sizes = {shape[1:] for shape in self.shapes}
+        height, width = min(sizes)
+        if len(sizes) > 1 or max(height, width) > MAX_NATIVE_SIDE:
+            height = width = min(DEFAULT_SIDE, median_low(min(shape[1:]) for shape in self.shapes.elements()))
+        ends = [end for own in self.ranges for end in own]
+        return Preprocessing(
+            channels=max(shape[0] for shape in self.shapes),
+            height=height,
+            width=width,
+            strict=True,
+            value_range=(min(ends), max(ends)) if ends else None,
+        )
+
+    def check_depths(self, files: Encoded, value_range: Range | None, *, inferred: bool) -> None:
+        """Name the files that come out nearly black. Many of them in a data set mean that it mixes bit depths."""
+        if not value_range:
+            return
+        span = value_range[1] - value_range[0]
+        dim = sorted(row for (low, high), rows in self.ranges.items() if _DIM * (high - low) <= span for row in rows)
+        if not dim:
+            return
+        message = (
+            f"{len(dim):,} of {files.count:,} images use at most 1/{_DIM} of the range {range_text(value_range)}, "
+            f"and may have another bit depth: {listed([files.name(row) for row in dim], 3)}"
+        )
+        if inferred and len(dim) > _MOST_DIM * sum(map(len, self.ranges.values())):
+            widest = files.name(self.ranges[max(self.ranges, key=lambda own: own[1] - own[0])][0])
+            raise DataError(f"{message}. The range is set by files such as {widest}; save them all on one scale")
+        warnings.warn(message, stacklevel=2)
 
 
 def resized(preprocessing: Preprocessing, size: tuple[int, int] | None) -> Preprocessing:
@@ -52,30 +98,31 @@ def resized(preprocessing: Preprocessing, size: tuple[int, int] | None) -> Prepr
     return preprocessing.model_copy(update={"height": size[0], "width": size[1]}) if size else preprocessing
 
 
-def _read(files: Encoded, preprocessing: Preprocessing | None, shapes: Counter[Shape]) -> Iterator[bytes]:
-    """Yield the pixels of all files and then their hashes, and count their own shapes in `shapes`."""
+def _read(files: Encoded, preprocessing: Preprocessing | None, survey: _Survey) -> Iterator[bytes]:
+    """Yield the pixels of all files and then their hashes, and add the files to `survey`."""
     problems, hashes, done = [], bytearray(), 0
     with progress("Decoding images" if preprocessing else "Measuring images", files.count) as advance:
         for results in read_all(files, preprocessing.target() if preprocessing else None):
             problems += [f"{files.name(row)}: {why}" for row, why in enumerate(results, done) if isinstance(why, str)]
             good = [result for result in results if not isinstance(result, str)]
-            shapes.update(shape for shape, _ in good)
+            survey.add(results, done)
             if preprocessing and not problems:
-                hashes += b"".join([digest(content) for _, content in good])
-                yield b"".join([content for _, content in good])
+                hashes += b"".join([digest(content) for _, _, content in good])
+                yield b"".join([content for _, _, content in good])
             done += len(results)
             advance(len(results))
     # A look at the headers misses truncated files; decoding follows, and names them all in one message.
-    if problems and (preprocessing or not shapes):
+    if problems and (preprocessing or not survey.shapes):
         if len(problems) == 1:
             raise DataError(f"cannot read {problems[0]}")
-        raise DataError(f"cannot read {len(problems):,} of {files.count:,} images:\n  " + "\n  ".join(problems))
+        shown = problems[:10] + [f"and {len(problems) - 10:,} more"] * (len(problems) > 10)
+        raise DataError(f"cannot read {len(problems):,} of {files.count:,} images:\n  " + "\n  ".join(shown))
     yield bytes(hashes)
 
 
-def _decode(files: Encoded, preprocessing: Preprocessing, shapes: Counter[Shape]) -> Decoded:
+def _decode(files: Encoded, preprocessing: Preprocessing, survey: _Survey) -> Decoded:
     size = files.count * math.prod(preprocessing.shape)
-    chunks = _read(files, preprocessing, shapes)
+    chunks = _read(files, preprocessing, survey)
     if files.origin and size >= MIN_CACHED_BYTES:
         content = Cache(files).store(preprocessing, chunks)
     else:
@@ -84,35 +131,62 @@ def _decode(files: Encoded, preprocessing: Preprocessing, shapes: Counter[Shape]
     return Decoded(images, content[size:].copy().view("<i8"), preprocessing)
 
 
-def _survey(files: Encoded) -> Counter[Shape]:
-    shapes: Counter[Shape] = Counter()
-    list(_read(files, None, shapes))
-    return shapes
+def _survey(files: Encoded) -> _Survey:
+    list(_read(files, None, survey := _Survey()))
+    return survey
 
 
-def decode_files(files: Encoded, preprocessing: Preprocessing | None, size: tuple[int, int] | None = None) -> Decoded:
-    """Decode all `files`, or name every bad one. Without `preprocessing`, infer it. `size` replaces its H×W."""
-    if preprocessing:
-        return _decode(files, resized(preprocessing, size), Counter())
+def _decode_for(files: Encoded, preprocessing: Preprocessing) -> Decoded:
+    """Decode `files` for an existing model. If it has no scale for their depth, a data set brings its own."""
+    try:
+        decoded = _decode(files, preprocessing, survey := _Survey())
+    except DataError:
+        # Loose files have no origin. They get no scale, since a file's pixels would then depend on its company.
+        if not (files.origin and preprocessing.strict and preprocessing.value_range is None):
+            raise
+        survey = _survey(files)
+        if all(own in FULL_RANGES for own in survey.ranges):
+            raise
+        value_range = survey.infer().value_range
+        survey.check_depths(files, value_range, inferred=True)
+        return _decode(files, preprocessing.model_copy(update={"value_range": value_range}), _Survey())
+    survey.check_depths(files, preprocessing.value_range, inferred=False)
+    return decoded
+
+
+def _decode_new(files: Encoded, size: tuple[int, int] | None) -> Decoded:
+    """Infer the preprocessing that suits `files`, and decode them with it."""
     cache = Cache(files) if files.origin and files.count > _GLANCE else None
-    if cache and (inferred := cache.inferred()):
-        return _decode(files, resized(inferred, size), Counter())
-    first = pixels.read_many(list(islice(files.items(), _GLANCE)), None)
-    shapes = Counter(result[0] for result in first if not isinstance(result, str))
-    decoded = None
-    if len(shapes) == 1:
-        # The rest are probably alike. Decoding tells, and saves a pass over the headers.
-        decoded = _decode(files, resized(_infer(shapes), size), shapes := Counter())
-    inferred = _infer(shapes if decoded and shapes else _survey(files))
+    if cache and (inferred := cache.inferred()) and inferred.strict:  # Earlier releases inferred no scale.
+        return _decode(files, resized(inferred, size), _Survey())
+    first, survey, decoded = _Survey(), _Survey(), None
+    first.add(pixels.read_many(list(islice(files.items(), _GLANCE)), None))
+    if len(first.shapes) == 1:
+        # The rest are probably alike. Decoding tells, and saves a pass over the headers. If it fails, a later file
+        # has a wider range than these, or is bad and is named below.
+        with suppress(DataError):
+            decoded = _decode(files, resized(first.infer(), size), survey)
+    if not (decoded and survey.shapes):
+        survey = _survey(files)
+    inferred = survey.infer()
+    survey.check_depths(files, inferred.value_range, inferred=True)
     wanted = resized(inferred, size)
     if not decoded or decoded.preprocessing != wanted:
         if decoded and cache:
             cache.discard(decoded.preprocessing)
-        decoded = _decode(files, wanted, Counter())
-    if not size and any(shape[1:] != wanted.shape[1:] for shape in shapes):
+        decoded = _decode(files, wanted, _Survey())
+    if not size and any(shape[1:] != wanted.shape[1:] for shape in survey.shapes):
         note(f"Images are resized and cropped to {shape_text(wanted.shape[1:])}; give a size to change that.")
     if cache:
         cache.remember(inferred)
+    return decoded
+
+
+def decode_files(files: Encoded, preprocessing: Preprocessing | None, size: tuple[int, int] | None = None) -> Decoded:
+    """Decode all `files`, or name the bad ones. Without `preprocessing`, infer it. `size` replaces its H×W."""
+    decoded = _decode_for(files, resized(preprocessing, size)) if preprocessing else _decode_new(files, size)
+    if (value_range := decoded.preprocessing.value_range) and not (preprocessing and preprocessing.value_range):
+        note(f"Values from {range_text(value_range)} are scaled to 8 bits.")
     return decoded
 
 
@@ -124,7 +198,7 @@ def shape_of(images: Tensor) -> Preprocessing:
             f"images of {shape_text(images.shape[1:])} (C×H×W) are over the limit of "
             f"{MAX_CHANNELS} channels and {MAX_SIDE} pixels a side"
         )
-    return Preprocessing(channels=channels, height=height, width=width)
+    return Preprocessing(channels=channels, height=height, width=width, strict=True)
 
 
 def fit_arrays(images: Tensor, preprocessing: Preprocessing, *, stored: bool = False) -> Tensor:
@@ -143,7 +217,7 @@ def fit_arrays(images: Tensor, preprocessing: Preprocessing, *, stored: bool = F
     def fitted() -> Iterator[Tensor]:
         for batch in batches(images):
             for array in to_uint8(batch).permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
-                content = pixels.fit(pixels.plain(Image.fromarray(array), target.channels), target)
+                content = fit(pixels.plain(Image.fromarray(array), target.channels), target)
                 image = torch.from_numpy(np.frombuffer(content, np.uint8).copy()).view(1, *preprocessing.shape)
                 yield image if images.dtype == torch.uint8 else to_float(image)
 

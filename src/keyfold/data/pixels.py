@@ -1,26 +1,30 @@
 """Image files to 8-bit pixels, with Pillow.
 
-This file also runs as a script, as the worker of `workers.py`. It imports neither torch nor the rest of keyfold, so a
+This file also runs as a script, as the worker of `workers.py`. It imports only `keyfold.imaging` and no torch, so a
 worker starts in milliseconds, without forking the caller or importing the caller's main module.
 """
 
 import io
 import marshal
-import math
 import os
 import stat
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+from keyfold.imaging import depth, extras
+from keyfold.imaging.geometry import fit
+from keyfold.imaging.target import Range, Target
+from keyfold.imaging.target import TooLarge as TooLarge
+from keyfold.imaging.target import Unreadable as Unreadable
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 100_000_000
 # Pillow knows many more, among them EPS, which it hands to an outside program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _ORIENTATION = 0x0112
 
 Item = str | bytes
@@ -29,24 +33,10 @@ Item = str | bytes
 Shape = tuple[int, int, int]
 
 
-class Unreadable(Exception):
-    """An image is refused. The message gives the reason, without the file's name."""
+Result = tuple[Shape, Range | None, bytes]
+"""A file's own C×H×W, its own range of values if it has more than 8 bits, and its decoded pixels."""
 
-
-class TooLarge(Unreadable):
-    """An image is over a limit."""
-
-
-class Target(NamedTuple):
-    """The fields of `Preprocessing`, in a form that a worker can use."""
-
-    channels: int
-    height: int
-    width: int
-    resize: str
-    crop_fraction: float
-    crop_rounding: str
-    interpolation: str
+Results = list[Result | str]
 
 
 def _content(item: Item) -> bytes:
@@ -67,13 +57,14 @@ def _content(item: Item) -> bytes:
         return file.readall()
 
 
-def _open(item: Item, max_pixels: int) -> Image.Image:
-    content = _content(item)
+def _open(content: bytes, max_pixels: int) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
     except (UnidentifiedImageError, KeyError):  # KeyError: a Pillow without AVIF
         if content[:256].lstrip().startswith(b"<"):
             raise Unreadable("a web page or XML, not an image") from None
+        if content.startswith((b"II*\0", b"MM\0*")):
+            raise Unreadable("a TIFF that is damaged, or whose bands or number type need passing as arrays") from None
         raise Unreadable(f"not an image in a known format ({', '.join(FORMATS)})") from None
     except Image.DecompressionBombError:
         raise TooLarge(f"over the limit of {max_pixels:,} pixels") from None
@@ -117,91 +108,69 @@ def _orientation(image: Image.Image) -> object:
     return image.getexif().get(_ORIENTATION, 1)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips deep grey images at 255, which leaves them white.
-    import numpy as np
-
-    values = np.asarray(image)
-    if image.mode == "F":
-        if not (values.min() >= 0 and values.max() <= 1):
-            raise Unreadable("floating-point pixels outside [0, 1], so their scale is unknown")
-        return Image.fromarray((values * 255).round().astype(np.uint8))
-    if image.mode == "I" and image.format == "TIFF":
-        raise Unreadable("signed or 32-bit integer pixels, so their scale is unknown; save it with 8 or 16 bits")
-    return Image.fromarray((values >> 8).astype(np.uint8))
-
-
-def plain(image: Image.Image, channels: int) -> Image.Image:
-    """Return `image` upright, in 8-bit grey or RGB, with anything transparent laid on white."""
+def plain(image: Image.Image, channels: int, target: Target | None = None) -> Image.Image:
+    """Return `image` in 8-bit grey or RGB: upright and laid on white, unless `target` says otherwise."""
     image.load()
-    if _orientation(image) != 1:
+    if (not target or target.exif_rotation) and _orientation(image) != 1:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":
-        image = _eight_bits(image)
+        image = depth.upper_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if not target or target.transparency == "white":
+            if target and target.strict:
+                extras.check_alpha(image)
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
-def resized_size(target: Target) -> tuple[int, int]:
-    """Return the width and height that an image is resized to cover, before its centre is cut out."""
-    # The small term keeps a fraction such as 224 / 232 from giving 231.
-    width, height = (math.floor(side / target.crop_fraction + 1e-6) for side in (target.width, target.height))
-    return width, height
+def as_file(picture: Image.Image) -> bytes:
+    """Return a Pillow image, upright, as an uncompressed file that keeps its bit depth and its alpha."""
+    image = picture.copy()
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "I" and all(0 <= value <= 65535 for value in cast(tuple[int, int], image.getextrema())):
+        image = image.convert("I;16")
+    elif image.mode[0] not in "IF":
+        mode = "L" if own_channels(image) == 1 else "RGB"
+        image = image.convert("RGBA").convert(f"{mode}A") if image.has_transparency_data else image.convert(mode)
+    image.save(file := io.BytesIO(), "PPM" if image.mode in ("L", "RGB") else "TIFF")
+    return file.getvalue()
 
 
-def crop_box(width: int, height: int, target: Target) -> tuple[int, int, int, int]:
-    """Return the left, top, right and bottom of the centre that is cut from a resized image."""
-    halve = round if target.crop_rounding == "nearest" else math.floor
-    left, top = halve((width - target.width) / 2), halve((height - target.height) / 2)
-    return left, top, left + target.width, top + target.height
-
-
-def fit(image: Image.Image, target: Target) -> bytes:
-    """Resize and crop a plain image, and return its pixels in C×H×W order."""
-    width, height = resized_size(target)
-    if target.resize == "crop":
-        if image.width * height > image.height * width:
-            width = height * image.width // image.height
-        else:
-            height = width * image.height // image.width
-    box = crop_box(width, height, target)
-    resample = _FILTERS[target.interpolation]
-    if width * height > 32 * target.width * target.height:
-        # A long thin image would grow without bound, so only the part that is kept is resized.
-        x, y = image.width / width, image.height / height
-        kept = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
-        image = image.resize((target.width, target.height), resample, kept)
-    else:
-        if image.size != (width, height):
-            image = image.resize((width, height), resample)
-        if image.size != (target.width, target.height):
-            image = image.crop(box)
-    if image.width * image.height <= 32 * 32:  # Each call to Pillow costs more than so few pixels do.
-        mixed = image.tobytes()
-        return b"".join([mixed[band :: target.channels] for band in range(target.channels)])
-    return b"".join([image.tobytes("raw", band) for band in image.mode])
-
-
-def read(item: Item, target: Target | None, max_pixels: int = MAX_PIXELS) -> tuple[Shape, bytes]:
-    """Return a file's own C×H×W and its pixels as `target` wants them (none without one), or raise `Unreadable`."""
+def _read(item: Item, target: Target | None, max_pixels: int) -> Result:
     try:
-        image = _open(item, max_pixels)
-        return _shape(image), fit(plain(image, target.channels), target) if target else b""
+        content = _content(item)
+        image = _open(content, max_pixels)
+        shape, own = _shape(image), None
+        if not target:
+            if depth.is_deep(image):
+                own = depth.own_range(depth.read_values(image, content)[0])
+            return shape, own, b""
+        if target.strict:
+            extras.check_header(image)
+            if depth.is_deep(image):
+                image, own = depth.to_eight_bits(image, content, target.value_range)
+        return shape, own, fit(plain(image, target.channels, target), target)
     except Unreadable:
         raise
     except Exception as error:  # On damaged input Pillow's decoders raise almost any type.
         raise Unreadable(getattr(error, "strerror", None) or f"damaged ({error})") from None
 
 
-def read_many(items: list[Item], fields: dict[str, Any] | None) -> list[tuple[Shape, bytes] | str]:
-    """Return for each item what `read` does, or the reason why it is unreadable."""
+def read(item: Item, target: Target, max_pixels: int = MAX_PIXELS) -> tuple[Shape, bytes]:
+    """Return a file's own C×H×W and its pixels as `target` wants them, or raise `Unreadable`."""
+    shape, _, content = _read(item, target, max_pixels)
+    return shape, content
+
+
+def read_many(items: list[Item], fields: dict[str, Any] | None) -> Results:
+    """Return for each item its `Result` (with no pixels if there are no `fields`), or why it is unreadable."""
     target = Target(**fields) if fields else None
-    results: list[tuple[Shape, bytes] | str] = []
+    results: Results = []
     for item in items:
         try:
-            results.append(read(item, target))
+            results.append(_read(item, target, MAX_PIXELS))
         except Unreadable as error:
             results.append(str(error))
     return results

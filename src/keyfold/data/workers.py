@@ -11,29 +11,31 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import IO, Any, cast
 
 from keyfold.core.errors import DataError
 from keyfold.data import pixels
+from keyfold.data.pixels import Results
 from keyfold.data.source import Encoded
 from keyfold.data.storage import CHUNK_BYTES
+from keyfold.imaging.target import Target
 
 MIN_PARALLEL = 64
 """Fewer files than this are decoded in the calling process."""
 MAX_WORKERS = 16
 
-Results = list[tuple[pixels.Shape, bytes] | str]
-
 
 class _Worker:
     def __init__(self) -> None:
+        path = [*filter(None, sys.path), str(Path(__file__).parents[2])]  # keyfold may be in the working directory
         # -P keeps this folder's modules from shadowing the standard library's.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-W", "ignore", pixels.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"},
         )
         self.requests = cast(IO[bytes], self.process.stdin)
         self.answers = cast(IO[bytes], self.process.stdout)
@@ -69,7 +71,7 @@ def _jobs(items: Iterator[pixels.Item], most: int) -> Iterator[list[pixels.Item]
         yield job
 
 
-def read_all(files: Encoded, target: pixels.Target | None) -> Iterator[Results]:
+def read_all(files: Encoded, target: Target | None) -> Iterator[Results]:
     """Yield what `pixels.read_many` gives for `files`, in order, a few at a time."""
     fields = target._asdict() if target else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,10 +1,12 @@
 """Networks from timm, by the name in its registry or by their repository on the Hugging Face hub."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
+from keyfold.models.matching import matching_preprocessing
 from keyfold.models.network import Found
 from keyfold.models.weights import load_weights
 from keyfold.nets import Shape
@@ -23,8 +25,55 @@ def _class_names(network: Any) -> tuple[str, ...] | None:
     return None
 
 
+def _preprocessing(config: dict[str, Any], *, exact: bool) -> Preprocessing:
+    """Translate timm's data config, and check the result against timm's own transform."""
+    from timm.data import create_transform
+
+    channels, height, width = config["input_size"]
+    mode, fraction = config["crop_mode"], config["crop_pct"]
+    fill = [round(255 * value) for value in config["mean"]] if mode == "border" else [0]
+    candidates = (
+        Preprocessing(
+            channels=channels,
+            height=height,
+            width=width,
+            resize=mode if mode in ("squash", "border") else "crop",
+            crop_fraction=crop_fraction,
+            interpolation=config["interpolation"],
+            side_rounding="nearest" if mode == "border" or height != width else "down",
+            fill=tuple((3 * fill)[:3]),
+            strict=True,
+        )
+        # The second is for a side such as 110 / 1.1, which timm rounds down to 99.
+        for crop_fraction in (fraction, *(side / math.floor(side / fraction) for side in (height, width)))
+    )
+    if not exact or channels not in (1, 3):
+        return next(candidates)
+    found = matching_preprocessing(candidates, create_transform(**config, normalize=False))
+    if not found:
+        raise ModelError(f"keyfold cannot prepare images as timm's transform does for {config}")
+    # timm's reader converts a file to RGB, and does nothing else.
+    return found.model_copy(update={"transparency": "ignore", "exif_rotation": False})
+
+
+def _load_at_any_size(network: Any, native: Any, weights: Path, size: tuple[int, int]) -> Any:
+    """Return a network for images of `size` with `weights`, which were made for that size or for the native one."""
+    try:
+        load_weights(network, weights)
+    except ModelError:
+        if network is native or not hasattr(native, "set_input_size"):
+            raise
+        load_weights(native, weights)
+        native.set_input_size(img_size=size)
+        return native
+    return network
+
+
 def build(name: str, shape: Shape | None, classes: int | None, weights: Path | None, *, pretrained: bool) -> Found:
-    """Make the network `name`, for images of `shape` (C×H×W) and `classes` classes if those are given."""
+    """Make the network `name`, for images of `shape` (C×H×W) and `classes` classes if those are given.
+
+    Without `classes` it is used as it was trained, so files are read exactly as timm reads them.
+    """
     with needs_extra("timm"):
         import timm
 
@@ -32,24 +81,18 @@ def build(name: str, shape: Shape | None, classes: int | None, weights: Path | N
     if ":" not in source and not timm.is_model(source):
         raise ModelError(f"timm has no model {name!r}; timm.list_models(pretrained=True) lists them")
     with blaming(f"cannot open timm:{name}"):
-        network: Any = timm.create_model(source, pretrained=pretrained)
-        config = timm.data.resolve_model_data_config(network)
-        channels, height, width = config["input_size"]
-        if shape and shape[1:] != (height, width) and network.pretrained_cfg.get("fixed_input_size"):
-            network = timm.create_model(source, pretrained=pretrained, img_size=shape[1:])
+        native: Any = timm.create_model(source, pretrained=pretrained)
+        network, config = native, timm.data.resolve_model_data_config(native)
+        size = shape[1:] if shape else tuple(config["input_size"][1:])
+        if size != tuple(config["input_size"][1:]) and native.pretrained_cfg.get("fixed_input_size"):
+            network = timm.create_model(source, pretrained=pretrained, img_size=size)
         if classes is None and not network.num_classes and pretrained:
             raise ModelError(f"timm:{name} has no trained classifier head; fine-tune it with --arch")
         names = _class_names(network) if pretrained else None
         if classes not in (None, network.num_classes):
             network.reset_classifier(classes)
         if weights:
-            load_weights(network, weights)
-        preprocessing = Preprocessing(
-            channels=channels,
-            height=height,
-            width=width,
-            resize="squash" if config["crop_mode"] == "squash" else "crop",
-            crop_fraction=min(1.0, config["crop_pct"]),
-            interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
-        )
+            network = _load_at_any_size(network, native, weights, size)
+        config["input_size"] = (config["input_size"][0], *size)
+        preprocessing = _preprocessing(config, exact=classes is None)
     return Found(network, preprocessing, names, (tuple(config["mean"]), tuple(config["std"])))

@@ -6,20 +6,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
 from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
 from keyfold.data.source import listed
+from keyfold.models.matching import matching_preprocessing
 from keyfold.models.network import Found, Statistics
 from keyfold.models.weights import load_weights
 from keyfold.nets.heads import blaming
 
-_PROBE = (512, 1024)  # height and width
+_ANY_SIZE = "interpolate_pos_encoding"
+
+
+def _interpolates_positions(model: nn.Module) -> bool:
+    """Some classifiers do not name the option, but pass it on to a part that does."""
+    own = inspect.signature(model.forward).parameters
+    passes_on = any(parameter.kind == parameter.VAR_KEYWORD for parameter in own.values())
+    parts = model.modules() if passes_on else [model]
+    return any(_ANY_SIZE in inspect.signature(part.forward).parameters for part in parts)
 
 
 class _Classifier(nn.Module):
@@ -28,49 +35,52 @@ class _Classifier(nn.Module):
     def __init__(self, model: nn.Module, size: tuple[int, ...], flipped: bool) -> None:
         super().__init__()
         self.model, self.size, self.flipped = model, size, flipped
-        self.has_positions = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self.has_positions = _interpolates_positions(model)
 
     def forward(self, images: Tensor) -> Any:
-        options = {"interpolate_pos_encoding": True} if self.has_positions and images.shape[2:] != self.size else {}
+        options = {_ANY_SIZE: True} if self.has_positions and images.shape[2:] != self.size else {}
         return self.model(pixel_values=images.flip(1) if self.flipped else images, **options)
 
 
-def _measure(processor: Any) -> tuple[Preprocessing, Statistics, bool]:
-    """Return a processor's geometry, mean, std and whether it gives BGR.
+def _candidates(height: int, width: int, resample: int) -> Iterator[Preprocessing]:
+    """Yield every resize and crop that gives this size. Each family of processors has its own rule for them."""
+    for side in (*range(height, 2 * height + 1), *range(height - 1, height // 2, -1)):
+        for resize in ("crop", "squash"):
+            yield Preprocessing(
+                channels=3,
+                height=height,
+                width=width,
+                resize=resize,
+                crop_fraction=height / side,
+                crop_rounding="down",
+                interpolation=Image.Resampling(resample).name.lower(),
+                strict=True,
+            )
 
-    Each family reads its settings in its own way, so this watches what it does to plain colours and to ramps.
-    """
 
-    def process(values: Any, shape: tuple[int, int] = _PROBE) -> NDArray[np.float64]:
-        pixels = np.round(255 * np.broadcast_to(values, (*shape, 3))).astype(np.uint8)
-        return np.asarray(processor(Image.fromarray(pixels), return_tensors="pt")["pixel_values"][0], np.float64)
+def _describe(processor: Any, *, exact: bool) -> tuple[Preprocessing, Statistics, bool]:
+    """Return the preprocessing that gives a processor's pixels, its mean and std, and whether it gives BGR."""
 
-    black = process(0.0)
-    if black.ndim != 3 or len(black) != 3 or black.shape != process(0.0, _PROBE[::-1]).shape:
+    def process(image: Image.Image) -> Tensor:
+        return torch.as_tensor(processor(image, return_tensors="pt")["pixel_values"][0]).double()
+
+    black, white, red = (process(Image.new("RGB", (300, 200), colour)) for colour in ("black", "white", "red"))
+    if black.ndim != 3 or len(black) != 3 or black.shape != process(Image.new("RGB", (200, 300))).shape:
         raise ValueError("its processor does not bring every image to one size in RGB")
     _, height, width = black.shape
-    zero = black[:, height // 2, width // 2]
-    gain = process(1.0)[:, height // 2, width // 2] - zero
-    flipped = bool(((process([1.0, 0, 0])[:, height // 2, width // 2] - zero) / gain).argmax())
-
-    def resized_side(axis: int) -> int:
-        """A ramp from 0 to 1 across the image climbs by 1 / side a pixel once it is resized."""
-        ramp = (np.indices(_PROBE)[axis, :, :, None] + 0.5) / _PROBE[axis]
-        line = process(ramp)[0].mean(1 - axis)[2:-2] / gain[0]
-        return round(1 / float(np.polyfit(np.arange(len(line)), line, 1)[0]))
-
-    tall, wide = resized_side(0), resized_side(1)
-    preprocessing = Preprocessing(
-        channels=3,
-        height=height,
-        width=width,
-        resize="crop" if wide / width > 1.5 * tall / height else "squash",
-        crop_fraction=min(1.0, height / tall),
-        crop_rounding="down",
-        interpolation="bilinear" if getattr(processor, "resample", None) == Image.Resampling.BILINEAR else "bicubic",
-    )
-    order = slice(None, None, -1 if flipped else 1)
-    return preprocessing, (tuple((-zero / gain)[order].tolist()), tuple((1 / gain)[order].tolist())), flipped
+    zero, one, red = (values[:, height // 2, width // 2, None, None] for values in (black, white, red))
+    gain = one - zero
+    flipped = bool(((red - zero) / gain).argmax())
+    order = [2, 1, 0] if flipped else [0, 1, 2]
+    resample = getattr(processor, "resample", None)
+    options = (height, width, Image.Resampling.BILINEAR if resample is None else resample)
+    found = matching_preprocessing(_candidates(*options), lambda image: (255 * (process(image) - zero) / gain)[order])
+    if exact:
+        if not found:
+            raise ValueError("keyfold cannot prepare images as its processor does")
+        found = found.model_copy(update={"transparency": "ignore"})  # as `transformers.image_utils.load_image` does
+    mean, std = (tuple(values[order].flatten().tolist()) for values in (-zero / gain, 1 / gain))
+    return found or next(_candidates(*options)), (mean, std), flipped
 
 
 @contextmanager
@@ -106,8 +116,8 @@ def build(name: str, weights: Path | None, *, pretrained: bool, needs_head: bool
             model = auto.from_config(config, **options)
         if weights:
             load_weights(model, weights)
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        preprocessing, statistics, flipped = _measure(processor)
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+        preprocessing, statistics, flipped = _describe(processor, exact=needs_head)
         names = tuple(config.id2label[label] for label in range(config.num_labels))
     unnamed = weights or all(name == f"LABEL_{label}" for label, name in enumerate(names))
     network = _Classifier(model, preprocessing.shape[1:], flipped)
