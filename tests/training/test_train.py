@@ -68,7 +68,7 @@ def test_the_seed_of_a_keyed_model_decides_neither_its_key_nor_its_weights(few):
 
 def test_the_global_generators_are_left_alone(few):
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    quick(few, "robust", arch="carlini-mnist", optimiser="adam", learning_rate=1e-3, epochs=5)
+    quick(few, "robust", arch="carlini-mnist", allow_chance=True)
     assert torch.equal(before[0], torch.get_rng_state())
     assert np.array_equal(before[1], np.random.get_state()[1]) and before[2] == random.getstate()
 
