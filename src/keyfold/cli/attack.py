@@ -62,7 +62,9 @@ def attack(
 ) -> None:
     """Make adversarial examples with one attack, and save them as PNG files."""
     from keyfold.attacks.catalogue import FIELDS, default_method, method_named
+    from keyfold.attacks.run import check_fit
     from keyfold.core.devices import choose_device
+    from keyfold.core.oracle import Access
     from keyfold.core.progress import show_progress
     from keyfold.core.threats import parse_threat
     from keyfold.data.inputs import check_outside, check_outside_images
@@ -83,6 +85,7 @@ def attack(
         threat = parse_threat(wanted[0])
         settings = {name: value for name, value in context.params.items() if name in FIELDS and value is not None}
         chosen = method_named(method or default_method(threat), settings)
+        check_fit(chosen, threat, Access.GRADIENTS, targeted=target is not None)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
         subject = meet(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)

@@ -50,10 +50,10 @@ def check_outside(outputs: Iterable[PathLike], inputs: Iterable[PathLike | None]
                 raise OutputError(f"the cache {cache} lies inside the input {given}: set KEYFOLD_CACHE outside it")
 
 
-def _trees(folders: list[Path], beside: tuple[Path, ...]) -> Iterator[Path]:
-    """Yield the folders' common parent. If that holds one of `beside`, it holds more than images: go a level down."""
+def _trees(folders: list[Path], table: Path) -> Iterator[Path]:
+    """Yield the folders' common parent. If that holds the `table` too, it is not for images alone: go a level down."""
     common = Path(os.path.commonpath(folders))
-    if not any(place.is_relative_to(common) for place in beside):
+    if not table.is_relative_to(_real(common)):
         yield common
         return
     branches = defaultdict(list)
@@ -61,16 +61,18 @@ def _trees(folders: list[Path], beside: tuple[Path, ...]) -> Iterator[Path]:
         if folder != common:
             branches[folder.relative_to(common).parts[0]].append(folder)
     for branch in branches.values():
-        yield from _trees(branch, beside)
+        yield from _trees(branch, table)
 
 
 def check_outside_images(outputs: Iterable[PathLike], source: PathLike, data: Data) -> None:
     """Raise `OutputError` if an output lies in a folder of the images that the table `source` names."""
     names = (name for split in (data.train, data.val, data.test) for name in split.sources or ())
     files = [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113  (any text may be a row's name)
-    drives = defaultdict(list)
-    for folder in map(_real, {file.parent for file in files}):
-        drives[folder.anchor].append(folder)
-    places = {tree for folders in drives.values() for tree in _trees(folders, (_real(source),))}
-    linked = {_real(file) for file in files if file.is_symlink()}
-    _refuse_overlap(outputs, places | linked, f"images of {source}")
+    places = {_real(file) for file in files if file.is_symlink()}
+    # The folders count both as they are named and where their links lead.
+    for locate in (os.path.abspath, os.path.realpath):
+        drives = defaultdict(list)
+        for folder in (Path(locate(parent)) for parent in {file.parent for file in files}):
+            drives[folder.anchor].append(folder)
+        places |= {_real(tree) for folders in drives.values() for tree in _trees(folders, _real(source))}
+    _refuse_overlap(outputs, places, f"images of {source}")
