@@ -175,7 +175,7 @@ def shown(folder):
 def test_a_full_disk_leaves_both_old_files(report, tmp_path):
     report.save(tmp_path)
     old, newer = shown(tmp_path), report.model_copy(update={"model": "newer"})
-    full = Child(tmp_path, newer.save, ".", largest_file=len(old["report.html"]) - 1000).wait()
+    full = Child(tmp_path, newer.save, ".", largest_file=2 * len(old["report.json"])).wait()
     assert "cannot write" in full.output and shown(tmp_path) == old
 
 
