@@ -17,7 +17,7 @@ from torch import nn
 
 import keyfold as kf
 from keyfold.cli.app import main
-from keyfold.data import pixels
+from keyfold.data import decoding
 from keyfold.defence import Layout, Selection
 
 LABELS = torch.arange(64) % 2
@@ -176,13 +176,13 @@ def test_attacked_files_fool_a_model_that_crops_when_they_are_read_as_any_others
 )
 def test_a_setting_that_cannot_work_is_refused_before_any_image_is_decoded(work, monkeypatch, command, cause):
     kf.save(untrained(Layout(), shape=(1, 8, 8), classes=2), "model")
-    monkeypatch.delattr(pixels, "read")
+    monkeypatch.delattr(decoding, "read_all")
     finished = work(*command.split())
     assert finished.status == 2 and cause in finished.err
 
 
 def test_train_checks_its_device_before_any_image_is_decoded(work, monkeypatch):
-    monkeypatch.delattr(pixels, "read")
+    monkeypatch.delattr(decoding, "read_all")
     with pytest.raises(kf.KeyfoldError, match="no device"):
         kf.train("photos", device="cuda:99")
 
@@ -227,4 +227,12 @@ def test_any_name_can_be_printed_and_csv_is_utf8(keyfold, monkeypatch, options, 
 def test_predictions_to_a_full_disk_are_one_line(keyfold, monkeypatch, capsys):
     with Path("/dev/full").open("w") as full:
         assert predict_to(full, monkeypatch, "--csv") == 2
-    assert capsys.readouterr().err == "keyfold: cannot write the predictions: No space left on device\n"
+    assert capsys.readouterr().err == "keyfold: cannot write the output: No space left on device\n"
+
+
+def test_the_command_saves_no_model_that_ends_at_chance(work):
+    finished = work(
+        "train", "photos", "--recipe", "plain", "--arch", "tiny", "--seed", 0, "--set", "learning_rate=1e-9"
+    )
+    assert finished.status == 2 and "Likely causes" in finished.err
+    assert [path.name for path in Path("model").iterdir() if path.name != ".keyfold.lock"] == []

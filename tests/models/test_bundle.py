@@ -29,7 +29,7 @@ def bundle(tmp_path):
 
 @pytest.fixture
 def plan():
-    return plan_training((noise(40), torch.arange(40) % 2), "kda", arch="tiny", epochs=1, channels=1)
+    return plan_training((noise(40), torch.arange(40) % 2), "kda", arch="tiny", epochs=1, channels=1, allow_chance=True)
 
 
 def contents(folder):

@@ -5,14 +5,12 @@ import io
 import json
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from keyfold.cli import options
-from keyfold.core.errors import OutputError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -67,21 +65,13 @@ def predict(
         for path, label, confidence in zip(paths, labels.tolist(), confidences, strict=True)
     ]
     tolerate_any_text("utf-8" if as_csv else None)
-    try:
-        if as_json:
-            print(json.dumps(rows, indent=1))
-        elif as_csv:
-            writer = csv.writer(sys.stdout, lineterminator="\n")
-            writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
-        else:
-            _print_table(rows)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as from `| head`, which Typer ends quietly
-        raise
-    except OSError as error:
-        with suppress(OSError):  # Python would try the same write again as it exits.
-            sys.stdout.close()
-        raise OutputError(f"cannot write the predictions: {error.strerror}") from None
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    elif as_csv:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
+    else:
+        _print_table(rows)
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:

@@ -9,7 +9,7 @@ import torch
 from keyfold.core.cache import mark_used, trim_cache
 from keyfold.core.checkpoints import Checkpoints, discard_checkpoints
 from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import BundleError
+from keyfold.core.errors import BundleError, ModelError
 from keyfold.core.files import PathLike, cache_home, writing
 from keyfold.core.progress import note
 from keyfold.core.seeds import fresh_seed
@@ -18,6 +18,7 @@ from keyfold.defence.key import as_key
 from keyfold.models.bundle import CHECKPOINTS, MANIFEST, BundleFolder, check_vacant, key_path, load, save
 from keyfold.models.identity import digest_of, plan_digest
 from keyfold.training import Classifier
+from keyfold.training.chance import check_learned
 from keyfold.training.trainer import Plan, carry_out
 
 
@@ -34,10 +35,12 @@ def train_bundle(
     seed: int | None = None,
     device: Device = None,
     overwrite: bool = False,
+    allow_chance: bool = False,
 ) -> Classifier:
     """Train `plan` and save it at `path`. Called again after an interruption, it goes on where it stopped.
 
     A keyed recipe with no `key` uses `<path>.key`, which is made before training starts if it is not there.
+    A model that ends at chance is an error, unless `allow_chance`.
     """
     folder, where = Path(path), choose_device(device)
     secret = None if key is None else as_key(key)
@@ -53,6 +56,12 @@ def train_bundle(
         if any(unfinished.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
         model = carry_out(plan, secret, _kept_seed(checkpoints, seed), where, work)
+        try:
+            if not allow_chance:
+                check_learned(model, plan.data)
+        except ModelError:
+            discard_checkpoints(unfinished)  # The same command would otherwise go on from these weights.
+            raise
         model.seeded = seed is not None
         checkpoints.write("saving", {})
         save(model, folder, overwrite=True)
@@ -68,8 +77,10 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
     folder = home / digest_of(plan_digest(plan, choose_device(device)), key and key.check, seed)
     output = BundleFolder(folder)
     with output.locked(private=True, wait=True):
+        key = key if plan.recipe.layout.keyed else None
+        # A poor surrogate is judged by the audit, and a paper's table shows a poor model as it is.
         model = _kept_model(output, plan, key, device) or train_bundle(
-            plan, folder, key=key if plan.recipe.layout.keyed else None, seed=seed, device=device, overwrite=True
+            plan, folder, key=key, seed=seed, device=device, overwrite=True, allow_chance=True
         )
         if home.parent == cache_home():
             mark_used(folder, output.recognised())
