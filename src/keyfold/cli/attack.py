@@ -61,8 +61,7 @@ def attack(
     std: options.Std = None,
 ) -> None:
     """Make adversarial examples with one attack, and save them as PNG files."""
-    from keyfold.attacks.catalogue import FIELDS, default_method, method_named
-    from keyfold.attacks.run import check_fit
+    from keyfold.attacks.catalogue import FIELDS, check_fit, default_method, method_named
     from keyfold.core.devices import choose_device
     from keyfold.core.oracle import Access
     from keyfold.core.progress import show_progress
