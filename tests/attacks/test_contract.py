@@ -198,6 +198,7 @@ def test_images_with_no_starting_point_fail_alone(case):
 @pytest.mark.parametrize(("shape", "classes"), [((1, 9, 4), 2), ((3, 3, 11), 3), ((1, 1, 1), 2), ((2, 1, 6), 1000)])
 def test_any_shape_and_number_of_classes(case, shape, classes):
     case.use(network(shape, classes), pictures(12, shape))
+    case.threat = type(case.threat)(min(case.threat.radius, case.threat.widest(shape)))
     case.check(case.run())
 
 

@@ -113,7 +113,7 @@ def test_access_is_enforced():
     ("model", "message"),
     [
         ("resnet", "must be callable"),
-        (lambda images: images.flatten(1)[:, :1], "two or more classes"),
+        (lambda images: images, "one logit for each class"),
         (lambda images: {"a": images, "b": images}, "no 'logits'"),
         (lambda images: None, "returns NoneType"),
         (lambda images: images.flatten(1) / 0, "NaN or infinite"),

@@ -6,10 +6,10 @@ from rigs.victims import Wrapped, decisions, network, pictures
 from torch import nn
 
 import keyfold as kf
+from keyfold.core.adapter import Adapter
 from keyfold.core.losses import Goal, log_odds, margin
 from keyfold.core.oracle import consult
 from keyfold.core.replay import replayable
-from keyfold.core.victim import as_victim
 from keyfold.defence import Custom, Layout
 from keyfold.nets.tiled import tiled
 from keyfold.training import Adversarial, loop
@@ -37,9 +37,9 @@ def replays(monkeypatch):
 
 def test_only_code_that_is_known_is_replayed(trained):
     kda = trained("kda")
-    assert all(map(replayable, (kda, trained("robust"), as_victim(network(), pictures()))))
+    assert all(map(replayable, (kda, trained("robust"), Adapter(network(), pictures()))))
     users = hooked(), patched(), nn.BatchNorm2d(3, momentum=None), Wrapped(network()), network().forward
-    assert not any(replayable(as_victim(model, pictures())) for model in users)
+    assert not any(replayable(Adapter(model, pictures())) for model in users)
     for layout in (Layout(noise=0.1), Layout(filter=Custom(function=torch.clone))):
         assert not replayable(kf.defence.Ensemble(layout, kda.shape, 10, [kda.members[0].network]))
 

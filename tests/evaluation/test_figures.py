@@ -149,7 +149,7 @@ def test_an_honest_model_raises_no_doubt_but_its_few_images(unmasked):
 def test_a_randomised_model_gets_its_expected_accuracy_and_the_worst_draw():
     # Right on three draws in four, whatever the image.
     def coin(images):
-        return torch.stack([torch.rand(len(images)) - 0.25, 0 * images.sum((1, 2, 3))], 1)
+        return torch.stack([torch.rand(len(images)) - 0.25, 1e-6 * images.sum((1, 2, 3))], 1)
 
     images = torch.rand(100, 1, 2, 2, generator=torch.Generator().manual_seed(0))
     report = kf.audit(coin, (images, torch.zeros(100, dtype=torch.long)), kf.Linf(0), effort="quick", **WHITE)

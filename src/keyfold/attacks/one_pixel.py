@@ -25,6 +25,7 @@ class OnePixel(Attack):
 
     A `population` evolves for `steps` generations, or until an image has cost `queries`. It reads scores, or with
     `labels_only` nothing but the decision. With `give_up`, an image stops once its margin is out of reach.
+    Given a `start`, the first candidate is that image, and the others share some of its pixels.
 
         kf.attack(model, x, y, kf.L0(3), OnePixel())
     """
@@ -47,6 +48,10 @@ class OnePixel(Attack):
         left = left if self.queries is None else min(left, self.queries // search.repeats)
         pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
         rows.genes = self._newcomers(search, self.population, pixels)
+        if search.start is not None:
+            rows.start = self._genes_of(search, search.start, pixels)
+            rows.genes = self._near(search, rows.start, rows.genes)
+            rows.genes[:, 0] = rows.start
         rows.margin = search.origin.new_full((len(search), self.population), math.inf)
         # A small population improves too rarely to be judged by one generation.
         asked, span = 0, self.population * -(-max(_LEAST_SPAN, left // 11) // self.population)
@@ -60,6 +65,7 @@ class OnePixel(Attack):
             elif self.labels_only:
                 # Labels rank no failure above another, so breeding would only lose variety.
                 children = self._newcomers(search, fan, pixels)
+                children = children if search.start is None else self._near(search, rows.start, children)
             else:
                 children = self._bred(search, rows.genes, rows.margin, part)
             margin = search.query(self._render(search, children)).margin
@@ -80,6 +86,22 @@ class OnePixel(Attack):
         genes = search.rand(len(search), count, pixels, 2 + search.origin.shape[1])
         genes[..., 2:] = (genes[..., 2:] * 5 - 2).clamp(0, 1)
         return genes
+
+    @staticmethod
+    def _genes_of(search: Search, images: Tensor, pixels: int) -> Tensor:
+        """Return the N×`pixels` genes of the pixels in which `images` differ most from the originals."""
+        height, width = images.shape[2:]
+        places = (images - search.origin).abs().sum(1).flatten(1).topk(pixels).indices
+        colours = images.flatten(2).gather(2, places[:, None].expand(-1, images.shape[1], -1)).transpose(1, 2)
+        centres = torch.stack([(places // width + 0.5) / height, (places % width + 0.5) / width], 2)
+        return torch.cat([centres, colours], 2)
+
+    @staticmethod
+    def _near(search: Search, start: Tensor, genes: Tensor) -> Tensor:
+        """Give each candidate a random share of the start's pixels, and keep at least one of its own."""
+        draw = search.rand(*genes.shape[:3], 1)
+        kept = (draw < search.rand(*genes.shape[:2], 1, 1)) & (draw < draw.amax(2, keepdim=True))
+        return torch.where(kept, start[:, None], genes)
 
     def _bred(self, search: Search, genes: Tensor, margin: Tensor, part: slice) -> Tensor:
         """Mutate the fittest by the difference of two others, and cross the result with each parent by pixel."""

@@ -10,10 +10,11 @@ from torch import Tensor
 from keyfold.attacks.base import Attack
 from keyfold.attacks.catalogue import check_fit, default_method, method_named
 from keyfold.attacks.tone_jumps import past_the_flats
-from keyfold.core.errors import DataError, require
+from keyfold.core.errors import DataError, ModelError, require
 from keyfold.core.images import check_images, check_labels, to_float
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access, Oracle, consult
+from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.progress import progress
 from keyfold.core.search import Search
 from keyfold.core.seeds import derive_seed, fresh_seed, generator_for, seed_globals
@@ -21,6 +22,8 @@ from keyfold.core.threats import Threat, parse_threat
 from keyfold.core.victim import Model
 
 _WORTH_TUNING = 16
+# The probe's search for randomness takes about 1% of the attack's own passes.
+_PASSES_PER_REPEAT, _MOST_REPEATS = 200, 64
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,17 @@ def attack(
     if not len(images):
         nothing = images.new_zeros(0, dtype=torch.float32)
         return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long())
+    threat.check_shape(images.shape[1:])
     seed = fresh_seed() if seed is None else seed
     steps = getattr(method, "queries", None) or getattr(method, "steps", 1)
     # In bfloat16, a single step would save less than the check of the clean images that it then needs.
     reduce = method.access == Access.GRADIENTS and steps > 1
-    with consult(model, images, seed, tune=len(images) * steps >= _WORTH_TUNING, reduce=reduce) as oracle:
+    options: dict[str, Any] = {
+        "tune": len(images) * steps >= _WORTH_TUNING,
+        "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
+        "gradients": method.access == Access.GRADIENTS,
+    }
+    with consult(model, images, seed, reduce=reduce, **options) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)
         if target is not None:
             target = torch.as_tensor(target)
@@ -115,6 +124,11 @@ def run_attack(
 ) -> AttackResult:
     """Do what `attack` does, with checked inputs and an oracle that is open already."""
     check_fit(method, threat, oracle.access, targeted=goal.targets is not None)
+    if method.access == Access.GRADIENTS and oracle.traits.gradient == "none" and threat.radius:
+        others = "Square or SparseRS" if oracle.shows_scores else "RayS, HopSkipJump or OnePixel(labels_only=True)"
+        raise ModelError(f"{method.name} cannot run, as {NO_GRADIENT}. Use a query attack: {others}")
+    if method.access == Access.SCORES and not oracle.shows_scores:
+        check_fit(method, threat, Access.LABELS, targeted=goal.targets is not None)
     eight_bit |= oracle.victim.eight_bit
     # On a GPU a search does not trust a thin margin, which a clean image may have.
     sees_clean = method.starts_clean and start is None and oracle.settles(len(images)) and oracle.device.type == "cpu"

@@ -9,13 +9,13 @@ from torch import Tensor
 from keyfold.attacks.apgd import APGD
 from keyfold.attacks.base import Attack
 from keyfold.attacks.pgd import PGD
+from keyfold.core.bpda import Forward
 from keyfold.core.images import per_image
 from keyfold.core.losses import log_odds
 from keyfold.core.oracle import Oracle
 from keyfold.core.search import Search
 from keyfold.core.threats import Threat, l2_size, unit
 from keyfold.core.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
-from keyfold.core.tuning import Forward
 from keyfold.core.victim import Victim
 
 _HALVINGS = 9

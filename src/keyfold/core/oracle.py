@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import KeyfoldError, ModelError
-from keyfold.core.images import shape_text, to_float
+from keyfold.core.adapter import Adapter, ModelTraits
+from keyfold.core.bpda import Forward
+from keyfold.core.errors import ModelError
+from keyfold.core.images import to_float
 from keyfold.core.losses import Goal, Loss
+from keyfold.core.probe import blaming_the_model, probe_model, watching_generators
 from keyfold.core.replay import Replays, Work, replayable
 from keyfold.core.seeds import fenced_globals
-from keyfold.core.tuning import Forward, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
-from keyfold.core.unmasking import are_probabilities, before_softmax, log_of
-from keyfold.core.victim import Model, Response, Victim, View, as_victim
+from keyfold.core.tuning import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
+from keyfold.core.victim import Model, Response, Victim, View
 
 SAMPLE = 4
 """How many images the oracle studies a model on."""
@@ -28,7 +30,6 @@ GRADIENT_DRAWS = 8
 VERDICT_DRAWS = 20
 """On how many fresh draws a randomised model is judged."""
 
-_SAME = 1e-4
 _CLOSE = 0.04
 _BLUR = 0.02
 _REHEARSALS = 12
@@ -56,14 +57,12 @@ class Oracle:
     Get one from `consult`. Made directly, it runs the victim as it stands, which suits a model in training.
     """
 
-    def __init__(self, victim: Victim, device: torch.device) -> None:
-        self.victim = victim
-        self.device = device
+    def __init__(self, victim: Victim, device: torch.device, traits: ModelTraits | None = None) -> None:
+        self.victim, self.device = victim, device
+        self.traits = traits or ModelTraits(randomised=victim.randomised)
         self.view = next(iter(victim.views().values()), None)
-        self.access = Access.GRADIENTS if self.view else Access.SCORES
-        self.classes: int | None = None
-        self.probabilities = False
-        self.randomised = victim.randomised
+        self.access = Access.GRADIENTS if self.view else Access.SCORES if self.shows_scores else Access.LABELS
+        self.classes, self.randomised = self.traits.classes, self.traits.randomised
         self.draws = 1
         self.chunk, self._busy = 1 << 30, 0
         self._exact: AbstractContextManager[object] = nullcontext()
@@ -71,6 +70,11 @@ class Oracle:
         self._survey = Survey()
         self._sample = torch.empty(0)
         self._replays: Replays | None = None
+
+    @property
+    def shows_scores(self) -> bool:
+        """Whether a query returns more than the decision."""
+        return self.traits.outputs != "decisions"
 
     def _reduction(self, count: int) -> Shortcuts | None:
         # In a small pass the casts cost more than bfloat16 saves.
@@ -84,27 +88,25 @@ class Oracle:
         """Return how far bfloat16 may have moved the margins of N×K logits that came with a gradient."""
         return _BLUR * logits.std(1) if self._reduction(len(logits)) else 0.0
 
-    def study(self, sample: Tensor, *, tune: bool, reduce: bool = True) -> None:
-        """Learn from a few images what the victim shows, whether it is random, and how to run it fastest."""
+    def tune(self, sample: Tensor, *, shortcuts: bool, reduce: bool, gradients: bool) -> None:
+        """Size the passes on a few images, and with `shortcuts` keep the speed-ups that the model bears."""
         self._sample = sample
         keep_freed_memory()
-        with torch.no_grad():
-            with self._survey:
-                first = self.victim.respond(sample)
-            self.chunk, self._busy = self._survey.chunk(sample), self._survey.busy(sample)
-            if first.scores is None:
-                self.access = Access.GRADIENTS if self.view else Access.LABELS
-                return
-        if not first.scores.isfinite().all():
-            raise ModelError("the model returns NaN or infinite scores on clean images")
-        self.classes = first.scores.shape[1]
-        self.probabilities = are_probabilities(first.scores)
-        self.randomised |= not agrees(self._scores, sample, first.scores, _SAME)
-        if tune:
-            self._tune(first.scores)
+        with self._survey, self._same_draw():
+            expected = self.victim.respond(sample).scores
+        self.chunk, self._busy = self._survey.chunk(sample), self._survey.busy(sample)
+        gradients = gradients and self.traits.gradient == "own"
+        if shortcuts and expected is not None:
+            # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
+            tolerance = SAME if self.device.type == "cpu" else 50 * SAME
+            for mode in (Shortcuts(norms) for norms in (self._survey.norms, {})):
+                if self._matches(self._scores, mode, expected, tolerance, backward=gradients):
+                    self._exact = mode
+                    break
         if self.view:
-            self._adopt(self.view, reduce=tune and reduce)
-        if tune and sample.is_cuda and not (self.probabilities or self.randomised) and replayable(self.victim):
+            self._adopt(self.view, reduce=shortcuts and reduce and gradients)
+        ordinary = self.traits == ModelTraits(classes=self.classes, batch_size=len(sample))
+        if shortcuts and sample.is_cuda and ordinary and replayable(self.victim):
             self._replays = Replays(_REHEARSALS)
 
     def _scores(self, images: Tensor) -> Tensor:
@@ -112,40 +114,39 @@ class Oracle:
         assert scores is not None
         return scores
 
-    def _matches(self, forward: Forward, mode: Shortcuts, expected: Tensor, tolerance: float) -> bool:
+    def _matches(
+        self, forward: Forward, mode: Shortcuts, expected: Tensor, tolerance: float, *, backward: bool
+    ) -> bool:
         def shortened(images: Tensor) -> Tensor:
-            with self._same_draw(), mode:
-                return forward(images)
+            images = images.detach().requires_grad_(backward)
+            with torch.set_grad_enabled(backward):
+                with self._same_draw(), mode:
+                    logits = forward(images)
+                # Activation checkpointing runs the layers again in the backward pass, where no shortcut applies.
+                if logits.requires_grad:
+                    torch.autograd.grad(logits.sum(), images, allow_unused=True)
+            return logits.detach()
 
         return agrees(shortened, self._sample, expected, tolerance)
 
     def _same_draw(self) -> AbstractContextManager[None]:
         return fenced_globals(0, self.device) if self.randomised else nullcontext()
 
-    def _tune(self, expected: Tensor) -> None:
-        if self.randomised:
-            with torch.no_grad(), self._same_draw():
-                expected = self._scores(self._sample)
-        # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
-        tolerance = _SAME if self.device.type == "cpu" else 50 * _SAME
-        options = (Shortcuts(norms) for norms in (self._survey.norms, {}))
-        self._exact = next(
-            (mode for mode in options if self._matches(self._scores, mode, expected, tolerance)), self._exact
-        )
-
     def _adopt(self, view: View, *, reduce: bool) -> None:
-        self.view = View(before_softmax(view.logits), view.faithful) if self.probabilities else view
-        self._reduced = None
-        reduce = reduce and isinstance(self._exact, Shortcuts) and has_fast_bfloat16(self.device)
+        self.view, self._reduced = view, None
+        reduce = reduce and self.traits.gradient == "own" and has_fast_bfloat16(self.device)
+        reduce = reduce and isinstance(self._exact, Shortcuts)
         if not (reduce or self.randomised):
             return
-        with torch.no_grad(), self._same_draw():
-            expected = self.view.logits(self._sample)
-        steady = not self.randomised or agrees(self.view.logits, self._sample, expected, _SAME)
-        self.draws = 1 if steady else GRADIENT_DRAWS
+        with torch.no_grad(), self._same_draw(), watching_generators(self.victim, self.device) as drew:
+            expected = view.logits(self._sample)
+        if self.randomised:
+            # Only a path that is not the model itself can have averaged the randomness out.
+            averaged = not (view.faithful or drew) and agrees(view.logits, self._sample, expected, SAME)
+            self.draws = 1 if averaged else GRADIENT_DRAWS
         if reduce and isinstance(self._exact, Shortcuts):
             mode = Shortcuts(self._exact.norms, reduced=True)
-            self._reduced = mode if self._matches(self.view.logits, mode, expected, _CLOSE) else None
+            self._reduced = mode if self._matches(view.logits, mode, expected, _CLOSE, backward=True) else None
 
     def through(self, view: View, *, reduce: bool = True) -> "Oracle":
         """Return an oracle that takes gradients from `view`, in float32 unless `reduce`. The decision stays."""
@@ -191,7 +192,7 @@ class Oracle:
             response = self.victim.respond(piece) if plain else Response(*self._run("respond", self._respond, piece))
             labels.append(response.labels[:size])
             if response.scores is not None and self.access >= Access.SCORES:
-                scores.append((log_of(response.scores) if self.probabilities else response.scores)[:size])
+                scores.append(response.scores[:size])
         return Response(torch.cat(labels), torch.cat(scores) if scores else None)
 
     def _respond(self, images: Tensor) -> Any:
@@ -259,30 +260,32 @@ class Oracle:
 
 
 @contextmanager
-def consult(model: Model, images: Tensor, seed: int = 0, *, tune: bool = True, reduce: bool = True) -> Iterator[Oracle]:
+def consult(
+    model: Model,
+    images: Tensor,
+    seed: int = 0,
+    *,
+    tune: bool = True,
+    reduce: bool = True,
+    gradients: bool = True,
+    repeats: int = 0,
+    traits: ModelTraits | None = None,
+) -> Iterator[Oracle]:
     """Yield an oracle for `model`, which is followed to its device and left as it was, as are the global generators.
 
-    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the study,
-    and `reduce=False` to keep gradients in float32 where the hardware has bfloat16.
+    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the shortcuts,
+    `reduce=False` to keep gradients in float32 where the hardware has bfloat16, and `gradients=False` if none will be
+    taken. The model is probed, with `repeats` as in `probe_model`, unless its `traits` are known.
     """
     sample = to_float(images[:SAMPLE])
     with torch.inference_mode(False):
-        with _blaming_the_model(sample), fenced_globals(seed, sample.device):
-            victim = as_victim(model, sample)
+        with fenced_globals(seed, sample.device):
+            victim = Adapter(model, sample)
         device = victim.device or images.device
         with victim.borrowed(seed, device):
-            oracle = Oracle(victim, device)
-            with _blaming_the_model(sample):
-                oracle.study(sample.to(device, copy=True), tune=tune, reduce=reduce)
+            sample = sample.to(device, copy=True)
+            victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
+            oracle = Oracle(victim, device, victim.traits)
+            with blaming_the_model(sample):
+                oracle.tune(sample, shortcuts=tune, reduce=reduce, gradients=gradients)
             yield oracle
-
-
-@contextmanager
-def _blaming_the_model(sample: Tensor) -> Iterator[None]:
-    try:
-        yield
-    except KeyfoldError:
-        raise
-    except (RuntimeError, ValueError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"the model fails on images of {shape_text(sample.shape[1:])}: {cause}") from error

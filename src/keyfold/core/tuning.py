@@ -13,12 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from keyfold.core.bpda import Forward
 from keyfold.core.devices import gpu_bytes
 from keyfold.core.errors import require
 from keyfold.core.losses import floored
 
-Forward = Callable[[Tensor], Tensor]
 Handlers = dict[Any, Callable[..., Any]]
+
+SAME = 1e-4
+"""Two sets of logits are the same if they differ by less than this share of their spread."""
 
 _PIXEL_PLANES = 16
 _CPU_CHUNK_BYTES = 9 << 20
@@ -175,4 +178,5 @@ def agrees(forward: Forward, sample: Tensor, expected: Tensor, tolerance: float)
     except Exception:  # a shortcut that this model cannot take is left out, whatever the reason
         return False
     logits = floored(expected)
-    return bool(error <= tolerance * (logits - logits.mean(1, keepdim=True)).abs().max())
+    spread = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
+    return bool(error <= tolerance * spread.abs().max())

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from keyfold.core.bpda import straight_through
 from keyfold.core.errors import DataError
 from keyfold.core.images import REJECTED, shape_text, to_float
 from keyfold.core.seeds import query_generator
 from keyfold.core.tone import THROUGH_THE_CURVE, ToneCurve
-from keyfold.core.unmasking import straight_through
 from keyfold.core.victim import Response, Victim, View
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, seen_through
@@ -118,7 +118,7 @@ class Ensemble(Victim):
         if images.shape[1:] != self.shape:
             raise DataError(f"the model takes images of N×{shape_text(self.shape)}, not {shape_text(images.shape)}")
         images = to_float(images.to(self.threshold.device))
-        generator = query_generator(images.device) if self.randomised else None
+        generator = query_generator(images.device) if self.layout.noise or (draw and self.randomised) else None
         if self.layout.noise:
             images = images + images.new_empty(images.shape).normal_(0, self.layout.noise, generator=generator)
         images = seen_through(self.filter, images) if through else self.filter(images)

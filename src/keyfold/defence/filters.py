@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from keyfold.core.bpda import straight_through
 from keyfold.core.errors import ModelError, require
 from keyfold.core.spec import Spec
-from keyfold.core.unmasking import straight_through
 from keyfold.nets import Shape
 
 _BEYOND = 1e4

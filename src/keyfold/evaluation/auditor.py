@@ -10,14 +10,16 @@ import torch
 from torch import nn
 
 from keyfold.attacks.run import shard_size
+from keyfold.core.adapter import Adapter
 from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.errors import DataError, require
 from keyfold.core.files import PathLike
 from keyfold.core.images import to_float
-from keyfold.core.oracle import SAMPLE, Access
+from keyfold.core.oracle import SAMPLE
+from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.progress import note, progress
 from keyfold.core.seeds import fenced_globals
-from keyfold.core.victim import Model, as_victim
+from keyfold.core.victim import Model
 from keyfold.data import Split
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
 from keyfold.evaluation.report import Report
@@ -59,7 +61,7 @@ def audit(
         threat: One threat or several, of which each image counts the worst. By default a keyfold model's own.
         attackers: Of `white_box`, `transfer`, `score_queries` and `label_queries`; by default all.
         effort: `"quick"`, `"standard"` or `"thorough"`.
-        limit: Attack only the first so many test images.
+        limit: Attack only so many test images: the first, or if those are not well mixed, each class in proportion.
         surrogates: Models for the transfer attacker, in place of those that it would train.
         control: Beside a keyed model, audit its recipe trained without a key.
         unlabelled: Take the model's own predictions as the labels. `data` may then be images alone.
@@ -73,12 +75,15 @@ def audit(
     given = Surrogates(tuple(surrogates) if isinstance(surrogates, Sequence) else (surrogates,))
     wanted, level = attackers_named(attackers), effort_named(effort)
     if threat is None:
-        own = [one for each in models.values() if isinstance(each, Classifier) for one in each.recipe.threats]
-        require(own, "this model states no threat of its own: give one, such as linf:8/255")
-        threat = own
+        stated = [one for each in models.values() if isinstance(each, Classifier) for one in each.recipe.threats]
+        require(stated, "this model states no threat of its own: give one, such as linf:8/255")
+        threat = stated
     threats = budgeted(threat)
     options: dict[str, Any] = {"limit": limit, "unlabelled": unlabelled, "allow_chance": allow_chance, "seed": seed}
     subjects = {name: meet(each, data, **options) for name, each in models.items()}
+    for subject in subjects.values():
+        for one in threats:
+            one.check_shape(subject.data.test.images.shape[1:])
     if len({subject.data.test.hashes.numpy().tobytes() for subject in subjects.values()}) > 1:
         raise DataError("these models were trained on different parts of the data, so they share no test set: give one")
     if control:
@@ -92,18 +97,20 @@ def audit(
     reports = []
     for name, each in models.items():
         started, subject = time.perf_counter(), subjects[name]
-        made, lack = None, None if given.alike else lack_of_data(each, subject.data)
+        own = subject.classifier or each
+        made, lack = None, None if given.alike else lack_of_data(own, subject.data)
         if "transfer" in wanted and not lack:
-            made = given if given.alike else train_surrogates(each, subject.data, threats, level, subject.device)
+            made = given if given.alike else train_surrogates(own, subject.data, threats, level, subject.device)
             lack = lack_of_skill(each, made, subject.data)
         not_run = _not_run(subject, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
-        copyable = isinstance(each, Classifier) and each.seeded and not subject.keyed
+        copyable = isinstance(own, Classifier) and own.seeded and not subject.keyed
         running += ["white_box"] if copyable and "transfer" in running else []
         running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
-        layout = each.layout if isinstance(each, Classifier) else None
+        layout = own.layout if isinstance(own, Classifier) else None
         order = tuple(attacker for attacker in _ORDER if attacker in running)
-        brief = Brief(each, threats, order, level, seed, subject.device, made, layout, _unpictured(subject, given))
+        hidden = _unpictured(subject, given)
+        brief = Brief(each, subject.traits, threats, order, level, seed, subject.device, made, layout, hidden)
         shards = _run_shards(name, brief, subject, checkpoints)
         report = tally(name, brief, subject, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
         report.seconds = round(time.perf_counter() - started, 2)
@@ -120,16 +127,16 @@ def _unpictured(subject: Subject, given: Surrogates) -> tuple[str, ...]:
     """Return the attackers whose examples would show something of a user's key."""
     sample = to_float(subject.data.test.images[:SAMPLE].to(subject.device))
     with fenced_globals(0, subject.device):
-        borrowed = any(holds_key(as_victim(surrogate, sample)) for surrogate in given)
+        borrowed = any(holds_key(Adapter(surrogate, sample)) for surrogate in given)
     return ("white_box",) * subject.keyed + ("transfer", "without_key") * borrowed
 
 
 def _not_run(subject: Subject, wanted: Sequence[str], no_transfer: str | None) -> dict[str, str]:
     """Return the wanted figures that cannot be measured, each with the reason."""
     reasons = {
-        "white_box": "the model gives no gradients" if subject.access < Access.GRADIENTS else None,
+        "white_box": NO_GRADIENT if subject.traits.gradient == "none" else None,
         "transfer": no_transfer,
-        "score_queries": None if subject.shows_scores else "the model shows no scores",
+        "score_queries": "the model shows no scores" if subject.traits.outputs == "decisions" else None,
     }
     not_run = {attacker: reason for attacker in wanted if (reason := reasons.get(attacker))}
     parts = [part for part in CARRIED["without_key"] if part in ATTACKERS]

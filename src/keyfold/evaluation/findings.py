@@ -12,7 +12,7 @@ _DOUBTS = {
     "dead_gradients": "Gradients were zero or NaN on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
-    "rough_gradients": "Smoothed gradients did clearly better than the model's own on {count} of the images tried, "
+    "rough_gradients": "Smoothed or straight-through gradients did clearly better than the model's own on {count} of the images tried, "
     "so its own point astray.",
     "queries_win": "Query attacks broke {count} of the images that had resisted gradient attacks, "
     "so gradients alone would overrate this model.",
@@ -29,25 +29,25 @@ def findings(subject: Subject, doubts: Mapping[str, int], *, copyable: bool, unl
             "The audit escalated to straight-through and smoothed gradients and to random search, "
             f"which broke {doubts['escalated']} more. An attack made for this model could break more still."
         )
-    if subject.randomised:
+    if subject.traits.randomised:
         found["randomised"] = (
             f"The model is randomised. Gradients were averaged, and each figure is the mean of {VERDICT_DRAWS} fresh "
             "draws. An attacker can resubmit an image, so the worst of those draws stands beside it."
         )
-    if subject.probabilities:
-        found["softmax"] = (
-            "The model returns probabilities, not logits. It was attacked through the logits behind them."
+    if subject.traits.outputs != "logits" and subject.traits.gradient != "none":
+        shown = {"squashed": "scores that can saturate"}.get(subject.traits.outputs, subject.traits.outputs)
+        found["softmax"] = f"The model returns {shown}, not logits. It was attacked through the logits behind them."
+    if subject.traits.batch_dependent:
+        found["batch_dependent"] = (
+            "The model's answer for an image depends on the others in its batch, so each image was run alone. "
+            "In larger batches it may answer otherwise."
         )
     if (count := len(subject.data.test)) < ENOUGH_IMAGES:
         found["few_images"] = (
             f"With only {count} images, a figure can be off by {min(100, 98 / count**0.5):.0f} points. "
             f"Audit {ENOUGH_IMAGES} or more before you rely on it."
         )
-    if subject.left_out:
-        found["left_out"] = (
-            f"{subject.left_out} of the images are left out, since the model was trained or validated on them. "
-            "The per-image outcomes skip them."
-        )
+    found |= subject.data.findings
     if copyable:
         found["seeded"] = (
             "The model has no key and was trained with a chosen seed, so anyone who guesses the seed can retrain it "

@@ -1,78 +1,85 @@
-"""Notices when a model's gradients say nothing, and finds views through which they do."""
+"""Notices when a model's gradients mislead, and finds views through which they do not."""
+
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from keyfold.core.adapter import Adapter, GradientKind
 from keyfold.core.losses import Goal, log_odds
 from keyfold.core.oracle import Oracle
-from keyfold.core.tuning import Forward
-from keyfold.core.unmasking import past_preprocessing, through_rounding
+from keyfold.core.probe import input_gradient
+from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import View
 
 Routes = dict[str, Oracle]
 """Oracles of one model by the name of the view that each differentiates."""
 
-_PROBES = 8
 _SMOOTHING_DRAWS = 4
+_FINITE_DIFFERENCE = 1e-3
 
 
-def _gradient(logits: Forward, images: Tensor, labels: Tensor) -> Tensor | None:
-    images = images.detach().requires_grad_()
-    try:
-        with torch.enable_grad():
-            return torch.autograd.grad(log_odds(logits(images).float(), Goal(labels)).sum(), images)[0]
-    except (RuntimeError, NotImplementedError, TypeError):  # autograd cannot follow this model at all
-        return None
+def _by_chunk(oracle: Oracle, work: Callable[[Tensor, Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
+    """Apply `work` to each chunk. Calls with the same images meet the same draws of a randomised model."""
+    with fenced_globals(0, oracle.device):
+        return torch.cat(list(map(work, images.split(oracle.chunk), labels.split(oracle.chunk))))
+
+
+def _gradients(oracle: Oracle, view: View, images: Tensor, labels: Tensor) -> Tensor:
+    return _by_chunk(oracle, lambda *chunk: input_gradient(view.logits, *chunk), images, labels).flatten(1)
+
+
+def _unmasking_views(oracle: Oracle) -> dict[str, View]:
+    assert isinstance(oracle.victim, Adapter)
+    kinds: tuple[GradientKind, ...] = ("straight through", "past preprocessing")
+    return {kind: next(iter(oracle.victim.views(kind).values())) for kind in kinds if kind != oracle.traits.gradient}
 
 
 def dead_gradients(oracle: Oracle, images: Tensor, labels: Tensor) -> Tensor:
     """Mark the images whose gradient is missing, all zero, or anywhere not finite."""
     assert oracle.view is not None
-    marks = [labels.new_zeros(0, dtype=torch.bool)]
-    for first in range(0, len(images), oracle.chunk):
-        part = slice(first, first + oracle.chunk)
-        gradient = _gradient(oracle.view.logits, images[part], labels[part])
-        values = torch.zeros_like(images[part]).flatten(1) if gradient is None else gradient.flatten(1)
-        marks.append(~values.isfinite().all(1) | (values == 0).all(1))
-    return torch.cat(marks)
+    return ~_gradients(oracle, oracle.view, images, labels).any(1)
 
 
-def _working(oracle: Oracle, views: dict[str, View], images: Tensor, labels: Tensor, *, reduce: bool) -> Routes:
-    routes = {}
-    for name, view in views.items():
-        route = oracle.through(view, reduce=reduce)
-        assert route.view is not None
-        gradient = _gradient(route.view.logits, images[:_PROBES], labels[:_PROBES])
-        if gradient is not None and gradient.nan_to_num(0, 0, 0).any():
-            routes[name] = route
-    return routes
+def misleading_gradients(oracle: Oracle, points: Tensor, labels: Tensor) -> Tensor:
+    """Mark the points at which the gradient disagrees with a finite difference, or with the straight-through one."""
+    view = oracle.view
+    assert view is not None
+    gradient = _gradients(oracle, view, points, labels)
+    step = _FINITE_DIFFERENCE * gradient.sign().view_as(points)
+    ends = (points + step).clamp(0, 1), (points - step).clamp(0, 1)
+    up, down = (_by_chunk(oracle, lambda x, y: log_odds(view.logits(x), Goal(y)), end, labels) for end in ends)
+    ratio = (up - down) / (gradient * (ends[0] - ends[1]).flatten(1)).sum(1)
+    through = _gradients(oracle, next(iter(_unmasking_views(oracle).values())), points, labels)
+    apart = through.any(1) & (F.cosine_similarity(gradient, through, eps=1e-30) < 0.99)
+    return apart | ~((ratio > 0.5) & (ratio < 2))
 
 
-def own_routes(oracle: Oracle, images: Tensor, labels: Tensor, norm: str) -> Routes:
-    """Return the model's views that are of use in `norm`, without those that give no gradient on the first images."""
-    views = {name: view for name, view in oracle.victim.views().items() if not (view.same_signs and norm == "linf")}
-    return _working(oracle, views, images, labels, reduce=True)
+def own_routes(oracle: Oracle, norm: str) -> Routes:
+    """Return the model's views that are of use in `norm`."""
+    views = oracle.victim.views().items()
+    return {name: oracle.through(view) for name, view in views if not (view.same_signs and norm == "linf")}
 
 
 def unmasking_routes(oracle: Oracle, images: Tensor, labels: Tensor, spread: float) -> Routes:
-    """Return the views that pass rounding, skip preprocessing, or average over noise of deviation `spread`."""
-    plain = next(iter(oracle.victim.views().values()))
-    unrounded = through_rounding(plain.logits)
+    """Return the views that pass rounding, skip preprocessing, or average over noise of deviation `spread`.
+
+    A view that on each of `images` gives no gradient, or the usual one, would only repeat work and is left out.
+    """
+    usual = oracle.view
+    assert usual is not None
 
     def smoothed(points: Tensor) -> Tensor:
         noisy = ((points + spread * torch.randn_like(points)).clamp(0, 1) for _ in range(_SMOOTHING_DRAWS))
-        return torch.stack([unrounded(draw) for draw in noisy]).mean(0)
+        return torch.stack([usual.logits(draw) for draw in noisy]).mean(0)
 
-    views = {
-        "through rounding": View(unrounded, plain.faithful),
-        "past preprocessing": View(past_preprocessing(plain.logits), plain.faithful),
-        "smoothed": View(smoothed, faithful=False),
-    }
-    routes = _working(oracle, views, images, labels, reduce=False)
-    # A view whose gradient points where the plain one's does would only repeat the work.
-    usual = _gradient(plain.logits, images[:_PROBES], labels[:_PROBES])
-    for name in ("through rounding", "past preprocessing"):
-        other = _gradient(views[name].logits, images[:_PROBES], labels[:_PROBES]) if name in routes else None
-        if usual is not None and other is not None and torch.equal(usual.sign(), other.sign()):
-            del routes[name]
-    return routes
+    views, known = {}, [_gradients(oracle, usual, images, labels)]
+    for name, view in _unmasking_views(oracle).items():
+        gradient = _gradients(oracle, view, images, labels)
+        new = [(gradient.sign() != other.sign()).float().mean(1) > 0.01 for other in known]
+        if (gradient.any(1) & torch.stack(new).all(0)).any():
+            views[name] = view
+            known.append(gradient)
+    views["smoothed"] = View(smoothed, faithful=False)
+    return {name: oracle.through(view, reduce=False) for name, view in views.items()}

@@ -21,11 +21,6 @@ def label_attack(threat: Threat, queries: int) -> Attack:
     return RayS(queries=queries) if threat.norm == "linf" else HopSkipJump(queries=queries, give_up=False)
 
 
-def check_size(trial: Trial) -> int:
-    """Return how many of a shard's images a spot check takes."""
-    return max(4, len(trial.images) // 32)
-
-
 def query(trial: Trial, attacker: str) -> None:
     """Run `score_queries`, `label_queries`, or `without_key`: label queries that start from transferred examples."""
     scores = attacker == "score_queries"
@@ -43,7 +38,7 @@ def query(trial: Trial, attacker: str) -> None:
         return
     # What resisted the white-box attacker is skipped, unless a sample of it falls.
     resisted = standing & (trial.ledgers["white_box"].fooled <= 0.5)
-    checked = trial.sample(resisted, check_size(trial))
+    checked = trial.checked(resisted)
     strike(standing & ~resisted | checked)
     if (trial.ledgers[attacker].fooled[checked] > 0.5).any():
         strike(resisted & ~checked)

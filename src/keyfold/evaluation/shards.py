@@ -11,6 +11,7 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from keyfold.core.adapter import ModelTraits
 from keyfold.core.images import to_float, to_uint8
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import consult
@@ -36,6 +37,7 @@ class Brief:
     """What every shard of an audit shares. `attackers` holds only those that can run, in the order that they do."""
 
     model: Model
+    traits: ModelTraits
     threats: tuple[Threat, ...]
     attackers: tuple[str, ...]
     effort: Effort
@@ -89,7 +91,7 @@ def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) ->
     seed = derive_seed(brief.seed, first)
     result = ShardResult(right=[], outcomes={}, curves={}, runs=[], doubts={}, pictures=[])
     doubts: Counter[str] = Counter()
-    with consult(brief.model, split.images, seed) as oracle:
+    with consult(brief.model, split.images, seed, traits=brief.traits) as oracle:
         images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
         right = oracle.right_rate(images, labels)
         for threat in brief.threats:

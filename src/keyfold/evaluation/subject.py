@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keyfold.core.adapter import ModelTraits
 from keyfold.core.errors import DataError, require
 from keyfold.core.images import REJECTED, check_images, check_labels, to_float
-from keyfold.core.oracle import Access, consult
+from keyfold.core.oracle import Oracle, consult
 from keyfold.core.seeds import generator_for
 from keyfold.core.victim import Model, Victim
 from keyfold.data import Data, Split, load_data, load_test, read_images
 from keyfold.data.decoding import shape_of
 from keyfold.defence import Ensemble
+from keyfold.evaluation.conventions import fit_conventions
 from keyfold.models.identity import digest_of
 from keyfold.training import Classifier
 
 _BATCH = 512
 _PROBES = 16
+_REPEATED_VALUES = 1 << 20
 _CHANCE_IMAGES = 2048
 _FEWEST_FOR_CHANCE = 10
 
@@ -30,14 +33,11 @@ class Subject:
 
     data: Data
     device: torch.device
-    access: Access
-    shows_scores: bool
-    randomised: bool
-    probabilities: bool
+    traits: ModelTraits
+    classifier: Classifier | None
+    """The keyfold model that it is, or that it wraps."""
     keyed: bool
     identity: str | None
-    left_out: int
-    """How many of the test images that were passed in the model was trained on."""
 
 
 def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
@@ -60,21 +60,25 @@ def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
 def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int) -> Subject:
     """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
     require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
-    data = _test_data(model, source, unlabelled=unlabelled)
-    given = source.test if isinstance(source, Data) else source
-    left_out = len(next(iter(given))) - len(data.test) if isinstance(given, tuple | Split) else 0
-    images, labels = data.test[:limit]
-    if not len(images):
-        raise DataError("there are no test images: the data has none that the model was not trained on")
-    with consult(model, images, seed, tune=False) as oracle:
-        asked = images if unlabelled else images[:_CHANCE_IMAGES]
-        decisions = torch.cat([oracle.respond(to_float(part.to(oracle.device))).labels for part in asked.split(_BATCH)])
+    data = _check_any(_test_data(model, source, unlabelled=unlabelled))
+    images = data.test.sample(limit).images
+    repeats = 0 if isinstance(declared := getattr(model, "identity", None), str) else _repeats(images)
+    with consult(model, images, seed, tune=False, repeats=repeats) as oracle:
+        classifier = _classifier_in(oracle, images)
+        if classifier is not None and classifier is not model:
+            data = _check_any(load_data(replace(data, prepared=False), trained_on=classifier.trained_on))
+        if not (unlabelled or isinstance(model, Classifier) or isinstance(declared, str)):
+            _check_classes(data.classes, oracle.classes)
+            data = fit_conventions(oracle, data, inputs=not allow_chance)
+        test = data.test.sample(limit)
+        images, labels = test
+        asked = test if unlabelled else test.sample(_CHANCE_IMAGES)
+        parts = asked.images.split(_BATCH)
+        decisions = torch.cat([oracle.respond(to_float(part.to(oracle.device))).labels for part in parts])
         probes = to_float(images[:_PROBES].to(oracle.device))
         noise = torch.rand(probes.shape, generator=generator_for(0)).to(oracle.device)
         # A server's answers cost queries, and it says itself who it is.
-        declared = getattr(model, "identity", None)
-        scores = None if isinstance(declared, str) else oracle.respond(torch.cat([probes, noise])).scores
-        known = declared if isinstance(declared, str) else scores
+        known = declared if isinstance(declared, str) else oracle.respond(torch.cat([probes, noise])).scores
         identity = None if known is None else digest_of(known, oracle.victim, getattr(model, "key_check", None))
     decisions = decisions.to(labels.device)
     count = oracle.classes or max(len(data.classes), int(decisions.max()) + 1, 2)
@@ -83,14 +87,29 @@ def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allo
         labels = decisions.masked_fill(decisions == REJECTED, 0)
     else:
         labels = check_labels(labels, len(images), oracle.classes)
-        _check_classes(data.classes, oracle.classes)
         if not allow_chance:
-            _check_above_chance(decisions, labels[:_CHANCE_IMAGES], count)
+            _check_above_chance(decisions, asked.labels, count)
     names = (*data.classes, *map(str, range(len(data.classes), count)))
-    data = replace(data, test=Split(images, labels), classes=names)
-    shows_scores = oracle.classes is not None
-    traits = shows_scores, oracle.randomised, oracle.probabilities, holds_key(oracle.victim)
-    return Subject(data, oracle.device, oracle.access, *traits, identity, left_out)
+    data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
+    return Subject(data, oracle.device, oracle.traits, classifier, holds_key(oracle.victim), identity)
+
+
+def _check_any(data: Data) -> Data:
+    if not len(data.test):
+        raise DataError("there are no test images: the data has none that the model was not trained on")
+    return data
+
+
+def _repeats(images: Tensor) -> int:
+    """Return how many passes the probe may spend on looking for rare randomness."""
+    return max(16, min(256, _REPEATED_VALUES // images[0].numel()))
+
+
+def _classifier_in(oracle: Oracle, images: Tensor) -> Classifier | None:
+    """Return the one keyfold model inside, if it takes the same images and has the same number of classes."""
+    found = [part for part in oracle.victim.modules() if isinstance(part, Classifier)]
+    fits = len(found) == 1 and (found[0].shape, found[0].class_count) == (images.shape[1:], oracle.classes)
+    return found[0] if fits else None
 
 
 def holds_key(victim: Victim) -> bool:

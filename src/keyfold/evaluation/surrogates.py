@@ -46,15 +46,15 @@ def lack_of_data(model: Model, data: Data) -> str | None:
         return "there are no training images for surrogates: give the whole data set, or surrogates of your own"
     if isinstance(model, Classifier) and 2 * count < len(model.trained_on):
         return f"the model was trained on {len(model.trained_on):,} images, and surrogates would have only {count:,}"
-    return None
+    return model.missing_start() if isinstance(model, Classifier) else None
 
 
 def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | None:
     """Say so if even the best surrogate knows the task far worse than the model, which would flatter it as well."""
-    images, labels = data.test[:_SKILL_IMAGES]
+    images, labels = data.test.sample(_SKILL_IMAGES)
 
     def accuracy(one: Model) -> float:
-        with consult(one, images, tune=False) as oracle:
+        with consult(one, images, tune=False, gradients=False) as oracle:
             return float(oracle.right_rate(to_float(images.to(oracle.device)), labels.to(oracle.device)).mean())
 
     own, best, chance = accuracy(model), max(map(accuracy, surrogates)), 1 / len(data.classes)

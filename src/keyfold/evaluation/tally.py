@@ -116,7 +116,9 @@ def tally(
         },
         not_run=not_run,
         intervals={column: interval(float(values.mean()), len(labels)) for column, values in columns.items()},
-        worst_draw={column: float((values == 1).mean()) for column, values in columns.items() if subject.randomised},
+        worst_draw={
+            column: float((values == 1).mean()) for column, values in columns.items() if brief.traits.randomised
+        },
         by_threat={
             threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
             for threat in outcomes.threats
@@ -130,7 +132,7 @@ def tally(
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),
-            "device": torch.cuda.get_device_name(brief.device) if brief.device.type == "cuda" else "cpu",
+            "device": torch.cuda.get_device_name(brief.device) if brief.device.type == "cuda" else brief.device.type,
         },
         curve_images=min(CURVE_IMAGES, len(shards[0].right)),
         accuracy_by_budget=shards[0].curves if "white_box" in measured else {},

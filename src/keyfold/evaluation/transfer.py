@@ -1,17 +1,17 @@
 """The attacker who makes examples on surrogates, at full budget, and tries them on the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from keyfold.attacks import PGD, Attack
 from keyfold.attacks.tone_jumps import ToneJumps, curve_of
+from keyfold.core.bpda import straight_through
 from keyfold.core.errors import ModelError
 from keyfold.core.oracle import consult
 from keyfold.core.tone import THROUGH_THE_CURVE
-from keyfold.core.unmasking import are_probabilities, before_softmax, straight_through
-from keyfold.core.victim import Model, Victim, as_victim
+from keyfold.core.victim import Model, Victim
 from keyfold.defence import Key, Layout
 from keyfold.evaluation.surrogates import Surrogates
 from keyfold.evaluation.trial import Trial
@@ -25,20 +25,16 @@ _MOMENTUM = 0.9
 class _Committee(Victim):
     """The mean logits of several models, each of which sees the images through `front`, and by `view` if it has it."""
 
-    def __init__(self, models: Sequence[Model], sample: Tensor, front: nn.Module | None = None, view: str = "") -> None:
+    def __init__(
+        self, models: Sequence[Victim], sample: Tensor, front: nn.Module | None = None, view: str = ""
+    ) -> None:
         super().__init__()
-        self.victims, self.front = nn.ModuleList(), front or nn.Identity()
+        self.victims, self.front = nn.ModuleList(models), front or nn.Identity()
         self.place = sample.device
-        self.views_of: list[tuple[Callable[[Tensor], Tensor], torch.device]] = []
-        for model in models:
-            victim = as_victim(model, sample)
-            if not (views := victim.views()):
-                raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
-            logits, device = views.get(view, next(iter(views.values()))).logits, victim.device or sample.device
-            with victim.evaluating():
-                softened = are_probabilities(logits(sample.to(device)))
-            self.victims.append(victim)
-            self.views_of.append((before_softmax(logits) if softened else logits, device))
+        self.views_of = [
+            ((views := model.views()).get(view, next(iter(views.values()))).logits, model.device or sample.device)
+            for model in models
+        ]
 
     @property
     def device(self) -> torch.device:
@@ -78,10 +74,17 @@ class _OpenBand(nn.Module):
         return straight_through(images, self.basis(images, self.band.mul))
 
 
+def _adapted(surrogate: Model, sample: Tensor) -> Victim:
+    with consult(surrogate, sample, tune=False) as oracle:
+        if oracle.traits.gradient == "none":
+            raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
+        return oracle.victim
+
+
 def _variants(
     surrogates: Surrogates, layout: Layout | None, sample: Tensor, norm: str
 ) -> Iterator[tuple[str, _Committee]]:
-    alike, plain = surrogates.alike, surrogates.plain
+    alike, plain = ([_adapted(model, sample) for model in models] for models in (surrogates.alike, surrogates.plain))
     yield "look-alikes", (committee := _Committee(alike, sample))
     if norm != "linf" and curve_of(committee):
         yield THROUGH_THE_CURVE, _Committee(alike, sample, view=THROUGH_THE_CURVE)

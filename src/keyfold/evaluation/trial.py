@@ -58,6 +58,9 @@ class Trial:
         self.runs: list[Run] = []
         self.doubts: Counter[str] = Counter()
         """For each kind of finding, how many images gave cause for it."""
+        self.suspects = torch.zeros_like(labels, dtype=torch.bool)
+        """The images on which the white-box attacker's gradients may mislead."""
+        self.check_size = max(4, len(images) // 32)
 
     def standing(self, *attackers: str) -> Tensor:
         """Mark the images that the model gets right and that none of `attackers` has broken for good."""
@@ -67,11 +70,11 @@ class Trial:
                 marks = marks & (self.ledgers[name].fooled < 1)
         return marks
 
-    def sample(self, marks: Tensor, count: int) -> Tensor:
-        """Mark up to `count` of the marked images, at random."""
+    def checked(self, marks: Tensor) -> Tensor:
+        """Mark those of the marked images that a costly check takes: every suspect, and a random sample."""
         rows = marks.nonzero()[:, 0]
         order = torch.randperm(len(rows), generator=generator_for(derive_seed(self.seed, "sample", len(self.runs))))
-        return torch.zeros_like(marks).index_fill_(0, rows[order[:count].to(rows.device)], True)
+        return (marks & self.suspects).index_fill_(0, rows[order[: self.check_size].to(rows.device)], True)
 
     def attempt(
         self,

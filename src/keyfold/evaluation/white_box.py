@@ -1,6 +1,7 @@
 """The attacker who has everything: a cascade over survivors that spends its passes on the close calls."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,9 @@ from torch import Tensor
 from keyfold.attacks import APGD, FAB, FMN, PGD, Attack
 from keyfold.attacks.tone_jumps import ToneJumps, curve_of, past_the_flats
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import Access
 from keyfold.core.threats import Linf, Threat
-from keyfold.evaluation.masking import Routes, dead_gradients, own_routes, unmasking_routes
-from keyfold.evaluation.queries import check_size, score_attack
+from keyfold.evaluation.masking import Routes, dead_gradients, misleading_gradients, own_routes, unmasking_routes
+from keyfold.evaluation.queries import score_attack
 from keyfold.evaluation.trial import Trial
 from keyfold.training.objectives import scaled
 
@@ -23,6 +23,7 @@ LATE_SHARE = 0.02
 _NAME = "white_box"
 _LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
 _CLEARLY_MORE = 1.25
+_SLOW_PROGRESS = 0.2
 
 
 class WhiteBox:
@@ -30,9 +31,10 @@ class WhiteBox:
 
     def __init__(self, trial: Trial) -> None:
         self.trial, self.effort, self.ledger = trial, trial.effort, trial.ledgers[_NAME]
-        self.routes = own_routes(trial.oracle, trial.images, trial.labels, trial.threat.norm)
+        self.routes = own_routes(trial.oracle, trial.threat.norm)
         self.logits = trial.oracle.logits(trial.images)
         self.first_margin = Goal(trial.labels).margin(self.logits)
+        self.misleading = torch.zeros_like(trial.suspects)
         self.sparse = trial.threat.norm == "l0"
 
     @property
@@ -42,14 +44,18 @@ class WhiteBox:
     def run(self) -> None:
         """Fill the trial's white-box ledger."""
         trial = self.trial
-        if trial.threat.norm == "l2" and self.routes and curve_of(trial.oracle.victim):
+        if trial.threat.norm == "l2" and curve_of(trial.oracle.victim):
             self._strike(ToneJumps(self.effort.short), self.standing, next(iter(self.routes)), self.routes)
-        self._cascade(self.routes)
+        if trial.oracle.traits.gradient != "own":
+            trial.doubts.update(dead_gradients=len(trial.images))
+        self._cascade(self.routes, self._find_suspects)
         standing = self.standing
         if not standing.any() or not trial.threat.radius:
             return
-        dead = int(dead_gradients(trial.oracle, trial.images[standing], trial.labels[standing]).sum())
-        trial.doubts.update(dead_gradients=dead)
+        if not trial.doubts["dead_gradients"]:
+            marks = dead_gradients(trial.oracle, trial.images[standing], trial.labels[standing])
+            trial.doubts.update(dead_gradients=int(marks.sum()))
+        dead = trial.doubts["dead_gradients"]
         if dead or self._unbounded_fails() or self._other_views_win() or self._queries_win():
             self.escalate()
         elif self.sparse:
@@ -65,7 +71,7 @@ class WhiteBox:
     def _aimed(self, steps: int, rivals: int) -> Attack:
         return FMN(2 * steps) if self.sparse else APGD(steps, loss="margin", candidates=rivals)
 
-    def _cascade(self, routes: Routes) -> None:
+    def _cascade(self, routes: Routes, before_checks: Callable[[], None] = lambda: None) -> None:
         effort, everyone = self.effort, self.standing
         for via in routes:
             # An image that a randomised model gets wrong on most draws would count as finished before it began.
@@ -73,6 +79,7 @@ class WhiteBox:
             self._strike(self._opening(), everyone, via, routes)
         for via in routes:
             self._strike(self._aimed(effort.short, effort.rivals), everyone, via, routes)
+        before_checks()
         # Models that were trained in L∞ are full of plateaus in L2, so there it is more than a last check.
         if self.trial.threat.norm == "l2":
             self._come_from_outside(routes, everyone)
@@ -80,6 +87,15 @@ class WhiteBox:
         self._press_close_calls(routes)
         if self.trial.threat.norm == "linf":
             self._come_from_outside(routes, self._checked())
+
+    def _find_suspects(self) -> None:
+        """Test the gradient of every survivor, so that the costly checks take each image that gives cause for them."""
+        trial, rows = self.trial, self.standing.nonzero()[:, 0]
+        if not len(rows) or not trial.threat.radius or trial.oracle.traits.gradient != "own":
+            return
+        self.misleading[rows] = misleading_gradients(trial.oracle, self.ledger.examples[rows], trial.labels[rows])
+        taken = (self.first_margin - self.ledger.margin)[rows]
+        trial.suspects[rows] = self.misleading[rows] | (taken < _SLOW_PROGRESS * taken.median())
 
     def _press_close_calls(self, routes: Routes) -> None:
         effort, close = self.effort, self.effort.close
@@ -125,42 +141,39 @@ class WhiteBox:
 
     def _unbounded_fails(self) -> bool:
         """With no budget at all, an attack that follows a sound gradient must win."""
-        if not self.routes:
-            return True
         trial, route = self.trial, next(iter(self.routes.values()))
-        marks = trial.sample(self.standing, check_size(trial))
-        _, fooled = trial.attempt(PGD(30, give_up=False), marks, route, threat=Linf(1.0))
+        method = PGD(30, step_size=0.1, random_start=False, give_up=False)
+        _, fooled = trial.attempt(method, self.standing, route, threat=Linf(1.0), start=self.ledger.examples)
         failed = int((fooled == 0).sum())
         trial.doubts.update(unbounded=failed)
         return failed > 0
 
     def _checked(self) -> Tensor:
-        """Mark the closest calls and a sample of the rest."""
-        standing, count = self.standing, check_size(self.trial)
+        """Mark the suspects, the closest calls and a sample of the rest."""
+        standing, count = self.standing, self.trial.check_size
         closest = self._gap().masked_fill(~standing, math.inf).argsort()[:count]
-        return self.trial.sample(standing, count).index_fill(0, closest, True) & standing
+        return self.trial.checked(standing).index_fill(0, closest, True) & standing
 
-    def _unmasked(self) -> Routes:
-        trial, standing = self.trial, self.standing
+    def _unmasked(self, marks: Tensor) -> Routes:
+        trial = self.trial
         # Half of what a perturbation at the budget moves one value by.
         spread = {"linf": trial.threat.radius, "l2": trial.threat.radius / trial.images[0].numel() ** 0.5, "l0": 0.1}
-        return unmasking_routes(
-            trial.oracle, trial.images[standing], trial.labels[standing], spread[trial.threat.norm] / 2
-        )
+        return unmasking_routes(trial.oracle, trial.images[marks], trial.labels[marks], spread[trial.threat.norm] / 2)
 
     def _other_views_win(self) -> bool:
         """On a rough loss the gradient is alive but points astray, and a smoothed one takes more of the margin."""
-        marks = self.trial.sample(self.standing, check_size(self.trial))
-        routes, taken = self._unmasked(), self.first_margin - self.ledger.margin
+        marks = self.trial.checked(self.standing)
+        routes, taken = self._unmasked(marks), self.first_margin - self.ledger.margin
         for via in routes:
             self._strike(self._opening(), marks, via, routes, stop_early=False)
-        better = int((marks & (self.first_margin - self.ledger.margin > _CLEARLY_MORE * taken)).sum())
-        if rough := 3 * better > int(marks.sum()):
-            self.trial.doubts.update(rough_gradients=better)
+        better = marks & (self.first_margin - self.ledger.margin > _CLEARLY_MORE * taken)
+        better_where_misled = self.misleading & (better | (marks & ~self.standing))
+        if rough := 3 * int(better.sum()) > int(marks.sum()) or bool(better_where_misled.any()):
+            self.trial.doubts.update(rough_gradients=int((better | better_where_misled).sum()))
         return rough
 
     def _query(self, marks: Tensor, queries: int, *, warm: bool = False) -> int:
-        if self.trial.oracle.access < Access.SCORES or self.trial.oracle.classes is None:
+        if not self.trial.oracle.shows_scores:
             return 0
         method, start = score_attack(self.trial.threat, queries), self.ledger.examples if warm else None
         return self.trial.strike(_NAME, method, marks, self.trial.oracle, start=start)
@@ -185,9 +198,9 @@ class WhiteBox:
         trial, before = self.trial, int(self.standing.sum())
         if "escalated" in trial.doubts or not before:
             return
-        routes = self._unmasked()
+        routes = self._unmasked(self.standing)
         self._cascade(routes)
-        if before - int(self.standing.sum()) > LATE_SHARE * before or not self.routes:
+        if before - int(self.standing.sum()) > LATE_SHARE * before:
             self.routes = routes | self.routes
         self._query(self.standing, self.effort.queries * 5 // 2)
         self._query(self.standing & self._close_calls(self.effort.close), self.effort.queries, warm=True)
@@ -201,7 +214,7 @@ class WhiteBox:
         held = right & torch.stack([ledger.fooled <= 0.5 for ledger in trial.ledgers.values()]).all(0)
         points = {0.0: int(right.sum()), trial.threat.radius: int(held.sum())}
         for shares, marks, lower in ((_LOWER, right & ~held, True), (_HIGHER, held, False)):
-            for threat in (scaled(trial.threat, share) for share in shares if self.routes):
+            for threat in (scaled(trial.threat, share) for share in shares):
                 if threat.radius not in points:
                     broken = self._broken_at(threat, marks)
                     marks = broken if lower else marks & ~broken

@@ -1,0 +1,39 @@
+"""Watching the operators that a model runs. Unlike hooks, this also sees inside TorchScript and exported graphs."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+LAYERS = frozenset({"convolution", "conv2d", "linear", "addmm", "mm", "bmm", "matmul", "mv", "einsum"})
+"""The operators that apply a network's weights."""
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Return the tensors anywhere in nested arguments or results."""
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def operator_name(operator: Any) -> str:
+    """Return `softmax` for `aten._softmax.default`. An in-place operator keeps its trailing underscore."""
+    return str(operator.overloadpacket.__name__).lstrip("_")
+
+
+class OperatorWatcher(TorchDispatchMode, ABC):
+    """Hands each operator that runs inside the block to `run`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise PyTorch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
+
+    @abstractmethod
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return `operator(*args, **kwargs)`."""

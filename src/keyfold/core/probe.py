@@ -1,0 +1,182 @@
+"""Finds out what a model is: its outputs, batch limits, randomness and gradient. Nothing else guesses at these."""
+
+import pickle
+import random
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from keyfold.core.adapter import Adapter, GradientKind, ModelTraits, may_be_batch_size
+from keyfold.core.bpda import Forward
+from keyfold.core.errors import KeyfoldError, ModelError
+from keyfold.core.images import shape_text
+from keyfold.core.logits import Outputs, are_probabilities, could_be_squashed, find_outputs
+from keyfold.core.losses import Goal, log_odds
+from keyfold.core.seeds import generator_for
+from keyfold.core.tuning import SAME, agrees
+from keyfold.core.victim import Victim
+
+NO_GRADIENT = "the model gives no gradients, even with rounding, quantisation and no_grad passed straight through"
+
+_USUAL_BATCH_SIZES = (1, 2, 8, 16, 32, 64, 128, 256)
+_MOST_VALUES_IN_A_BATCH = 1 << 24
+_REPEATS_WHEN_IN_DOUBT = 32
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def probe_model(model: Adapter, sample: Tensor, *, repeats: int = 0, gradient: bool = True) -> ModelTraits:
+    """Run `model` on a few float images, and set and return its traits.
+
+    Randomness shows in the generators that a pass draws from. `repeats` further passes look for randomness from
+    elsewhere. Without `gradient`, the gradient is not tried.
+    """
+    with blaming_the_model(sample):
+        with watching_generators(model, sample.device) as drew:
+            batch, rows = _first_pass(model, sample)
+        traits = ModelTraits(_outputs(model, batch, rows), batch_size=len(batch))
+        model.traits = traits
+        if rows.isnan().any() or rows.isposinf().any():
+            raise ModelError("the model returns NaN or infinite scores on clean images")
+        if drew and not model.randomised:
+            # A first pass may draw for another reason, as a lazy layer does for its weights.
+            with watching_generators(model, sample.device) as drew:
+                model.shown(batch)
+        randomised, batch_dependent = _variation(model, batch, rows, repeats, drew=bool(drew))
+        classes = None if traits.outputs == "decisions" and rows.shape[1] == 1 else max(2, rows.shape[1])
+        model.traits = replace(traits, classes=classes, randomised=randomised, batch_dependent=batch_dependent)
+        if gradient:
+            model.traits = replace(model.traits, gradient=_working_gradient(model, sample))
+    return model.traits
+
+
+@contextmanager
+def blaming_the_model(sample: Tensor) -> Iterator[None]:
+    """Turn what a model raises on images like `sample` into a `ModelError`."""
+    try:
+        yield
+    except (KeyfoldError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"the model fails on images of {shape_text(sample.shape[1:])}: {cause}") from error
+
+
+def _first_pass(model: Adapter, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a batch of the sample's images whose size the model takes, and its output rows."""
+    try:
+        return sample, model.shown(sample)[0]
+    except Exception as error:
+        if not may_be_batch_size(error):
+            raise
+        # A model that takes one size only tends to name it when it fails.
+        named = (int(number) for number in re.findall(r"\b\d{1,4}\b", str(error)[-500:]))
+        for size in sorted({*named, *_USUAL_BATCH_SIZES} - {0, len(sample)}):
+            if size * sample[0].numel() <= _MOST_VALUES_IN_A_BATCH:
+                batch = sample[torch.arange(size, device=sample.device) % len(sample)]
+                with suppress(Exception):
+                    return batch, model.shown(batch)[0]
+        raise
+
+
+def _outputs(model: Adapter, batch: Tensor, rows: Tensor) -> Outputs:
+    if isinstance(model.model, Victim) and rows.shape[1] > 1:
+        return "probabilities" if are_probabilities(rows) else "logits"
+    if isinstance(model.model, Victim) and not rows.is_floating_point():
+        return "decisions"
+    return find_outputs(lambda images: model.shown(images)[0], batch) if could_be_squashed(rows) else "logits"
+
+
+@contextmanager
+def watching_generators(model: nn.Module, device: torch.device) -> Iterator[list[object]]:
+    """Yield a list that ends up holding the generators that the block drew from: the global ones and the model's."""
+    held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, _GENERATORS)]
+    held = [generator for generator in held if not isinstance(generator, random.SystemRandom)]
+
+    def states() -> dict[object, object]:
+        _, words, *position = np.random.get_state()
+        found: dict[object, object] = {
+            "torch": torch.get_rng_state().numpy().tobytes(),
+            "numpy": (np.asarray(words).tobytes(), position),
+            "random": random.getstate(),
+        }
+        if device.type != "cpu":
+            found[device] = torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
+        for own in held:
+            found[own] = own.get_state().numpy().tobytes() if isinstance(own, torch.Generator) else pickle.dumps(own)
+        return found
+
+    before, drew = states(), list[object]()
+    yield drew
+    drew += [generator for generator, state in states().items() if state != before[generator]]
+
+
+def _variation(model: Adapter, batch: Tensor, rows: Tensor, repeats: int, *, drew: bool) -> tuple[bool, bool]:
+    """Tell whether the model is randomised, and whether an image's answer depends on the rest of its batch."""
+
+    def shown(images: Tensor) -> Tensor:
+        return model.shown(images)[0].float().nan_to_num(neginf=-1e4)
+
+    def varies(count: int) -> bool:
+        return any(not agrees(shown, batch, expected, SAME) for _ in range(count))
+
+    # Batch norm is the usual cause, and randomness would hide it from the comparison below.
+    norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
+    dependent = any(norm.running_mean is None for norm in norms)
+    expected, kept = rows.float().nan_to_num(neginf=-1e4), len(batch) // 2
+    if drew or model.randomised:
+        return True, dependent
+    if kept:
+        # The batch keeps its size, since kernels for another size round differently.
+        others = torch.cat([batch[:kept], (1 - batch[kept:]) / 2])
+        if not agrees(lambda images: shown(images)[:kept], others, expected[:kept], SAME):
+            randomised = varies(max(repeats, _REPEATS_WHEN_IN_DOUBT))
+            return randomised, dependent or not randomised
+    return varies(repeats), dependent
+
+
+def input_gradient(logits: Forward, images: Tensor, labels: Tensor | None = None) -> Tensor:
+    """Return the gradient of the loss at `images`, with zeros for an image on which it is missing or not finite.
+
+    Without `labels`, the model's own decisions stand in for them.
+    """
+    images = images.detach().requires_grad_()
+    try:
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            scores = logits(images).float()
+            loss = log_odds(scores, Goal(scores.argmax(1) if labels is None else labels))
+            (gradient,) = torch.autograd.grad(loss.sum(), images)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError):  # autograd cannot follow this model at all
+        return torch.zeros_like(images)
+    return gradient.where(gradient.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), 0)
+
+
+def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
+    if not model.views():
+        return "none"
+    # Float layers beside quantised ones give a gradient that is alive, but only a part of the whole.
+    kinds = get_args(GradientKind)[any(map(_is_quantised, model.modules())) : -1]
+    for kind in kinds:
+        logits = next(iter(model.views(kind).values())).logits
+        if input_gradient(logits, sample).any():
+            return kind  # type: ignore[no-any-return]
+        noise = torch.rand(sample.shape, generator=generator_for(0)).to(sample.device)
+        if input_gradient(logits, sample.lerp(noise, 0.5)).any():
+            return kind  # type: ignore[no-any-return]
+    return "none"
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    return (
+        "_packed_params" in dir(module)
+        if isinstance(module, torch.jit.ScriptModule)
+        else (".quantized" in type(module).__module__)
+    )
