@@ -97,7 +97,7 @@ def test_a_control_is_the_same_recipe_without_a_key(trained, small_data):
 
 def test_a_foreign_model_gets_built_in_surrogates(trained, small_data):
     data = replace(small_data, train=small_data.train[:256], val=small_data.val[:0])
-    model = trained("plain")
+    model = trained("plain").members[0].network
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kf.training.recipe, "_MOST_EPOCHS", 4)
         report = kf.audit(lambda x: model(x), data, kf.Linf(0.3), attackers=["transfer"], **QUICK)

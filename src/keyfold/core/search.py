@@ -239,6 +239,7 @@ class Search:
         if self.stop_early and not self.oracle.randomised and (close := self.active(self._cost) < 0).any():
             # A success that was too thin to end the search may yield only to a point that is seen to be better.
             self.query(points, where=close)
+            self._charge(self._index[close], -1)  # Checking a result is not one of the attack's passes.
             points = torch.where(per_image(close, points), self.active(self.best), points)
         self.best[self._index] = points
 

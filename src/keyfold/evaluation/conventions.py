@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.errors import DataError
-from keyfold.core.images import to_float
+from keyfold.core.images import REJECTED, to_float
 from keyfold.core.oracle import Oracle
 from keyfold.data import Data, Split
 from keyfold.models.network import Standardise, Statistics
@@ -85,7 +85,9 @@ def fit_conventions(oracle: Oracle, data: Data, *, inputs: bool) -> Data:
     orders = _class_orders(data, oracle.classes)
 
     def best_order(decisions: Tensor) -> tuple[str, Tensor]:
-        right = {how: decisions.cpu() == order[labels[: len(decisions)]] for how, order in orders.items()}
+        # A rejection says nothing against a convention, and inputs of higher contrast are rejected less.
+        decisions, own = decisions.cpu(), labels[: len(decisions)]
+        right = {how: (decisions == order[own]) | (decisions == REJECTED) for how, order in orders.items()}
         first, best = next(iter(right)), max(right, key=lambda how: int(right[how].sum()))
         how = best if first != "as given" or _clearly_better(right[best], right[first]) else first
         return how, right[how]

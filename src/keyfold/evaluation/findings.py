@@ -12,8 +12,8 @@ _DOUBTS = {
     "dead_gradients": "Gradients were zero or NaN on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
-    "rough_gradients": "Smoothed or straight-through gradients did clearly better than the model's own on {count} of the images tried, "
-    "so its own point astray.",
+    "rough_gradients": "Smoothed or straight-through gradients did clearly better than the model's own on {count} of "
+    "the images tried, so its own point astray.",
     "queries_win": "Query attacks broke {count} of the images that had resisted gradient attacks, "
     "so gradients alone would overrate this model.",
     "transfer_wins": "Transferred examples broke {count} of the images that had resisted the white-box attacks. "

@@ -56,7 +56,7 @@ class WhiteBox:
             marks = dead_gradients(trial.oracle, trial.images[standing], trial.labels[standing])
             trial.doubts.update(dead_gradients=int(marks.sum()))
         dead = trial.doubts["dead_gradients"]
-        if dead or self._unbounded_fails() or self._other_views_win() or self._queries_win():
+        if dead or self._other_views_win() or self._unbounded_fails() or self._queries_win():
             self.escalate()
         elif self.sparse:
             # Gradients say little about which pixels to move, so in L0 random search is no mere check.
