@@ -13,6 +13,8 @@ from keyfold.data.source import TRAIN, Source, listed
 from keyfold.data.storage import Ints
 
 MAX_CLASSES = 100_000
+_MOST_OUTPUTS = 21_843  # ImageNet-21k's, the most among common models
+_WORDNET_ID = re.compile(r"n\d{8}")
 
 
 def _clean(name: str) -> str:
@@ -24,7 +26,8 @@ def _loose(name: str) -> str:
     return "".join(letter for letter in _clean(name).casefold() if letter not in " _-/")
 
 
-def _is_index(name: str) -> bool:
+def is_index(name: str) -> bool:
+    """Tell whether a class is named by a number."""
     return name.isascii() and name.isdigit() and len(name) < 10
 
 
@@ -32,7 +35,7 @@ def number(texts: Sequence[str]) -> tuple[Ints, tuple[str, ...]]:
     """Return a label for each text, and the class names: sorted, by value if all are numbers."""
     cleaned = {text: _clean(text) for text in set(texts)}
     names = sorted(set(cleaned.values()))
-    if all(map(_is_index, names)):
+    if all(map(is_index, names)):
         names.sort(key=int)
     index = {name: label for label, name in enumerate(names)}
     return np.array([index[cleaned[text]] for text in texts], np.int64), tuple(names)
@@ -48,13 +51,22 @@ def check_spelling(names: Sequence[str], where: Path) -> None:
             )
 
 
-def resolve(source: Source, classes: Sequence[str] | None, *, for_audit: bool) -> tuple[Ints, tuple[str, ...]]:
-    """Return the labels of `source` as indices into the model's `classes` (or its own), and those classes."""
+def resolve(
+    source: Source, classes: Sequence[str] | None, *, for_audit: bool, stored: bool
+) -> tuple[Ints, tuple[str, ...]]:
+    """Return the labels of `source` as indices into the model's `classes` (or its own), and those classes.
+
+    `stored` says that the labels come from files, whereas a caller's own numbers are meant as indices.
+    """
     labels, names = source.labels, source.names
     if names is not None:
         _check_range(labels, len(names))
         if _names_are_indices(source, names, classes, for_audit):
             labels, names = labels if source.numbered else np.array([int(name) for name in names])[labels], None
+    elif _numbers_are_names(np.unique(labels), classes, for_audit, stored):
+        values, labels = np.unique(labels, return_inverse=True)
+        names = tuple(map(str, values.tolist()))
+        _check_range(labels, MAX_CLASSES)
     if names is None:
         _check_range(labels, MAX_CLASSES if classes is None else len(classes))
         if classes is None:
@@ -69,18 +81,33 @@ def resolve(source: Source, classes: Sequence[str] | None, *, for_audit: bool) -
     return _match(names, np.unique(labels).tolist(), classes)[labels], tuple(classes)
 
 
+def _could_be_indices(values: Sequence[int]) -> bool:
+    return max(values, default=0) < max(_MOST_OUTPUTS, 2 * len(values))
+
+
+def _numbers_are_names(values: Ints, classes: Sequence[str] | None, for_audit: bool, stored: bool) -> bool:
+    """Tell whether the distinct labels of a source name their classes, as 1001 and 90210 do, and do not index them."""
+    if not len(values) or values[0] < 0:
+        return False
+    if classes is not None:
+        return set(map(str, values.tolist())) <= set(classes) and (stored or bool(values[-1] >= len(classes)))
+    return (stored and not for_audit) or not _could_be_indices(values.tolist())
+
+
 def _names_are_indices(source: Source, names: Sequence[str], classes: Sequence[str] | None, for_audit: bool) -> bool:
     if source.numbered:  # A model trained on bare numbers has no names to match.
         if classes is not None and list(classes) == [str(label) for label in range(len(classes))]:
-            return not all(map(_is_index, names))
+            return not all(map(is_index, names))
         unnamed = list(names) == [str(label) for label in range(len(names))]
     else:
-        unnamed = all(map(_is_index, names))
-    return unnamed and (for_audit if classes is None else not any(map(_is_index, classes)))
+        unnamed = all(map(is_index, names))
+    if classes is None:
+        return unnamed and for_audit and _could_be_indices([int(name) for name in names])
+    return unnamed and not any(map(is_index, classes))
 
 
 def _are_wordnet_ids(names: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"n\d{8}", name) for name in names)
+    return all(_WORDNET_ID.fullmatch(name) for name in names)
 
 
 def _check_all_are_trained(source: Source, names: Sequence[str]) -> None:
@@ -99,19 +126,37 @@ def _check_range(labels: Ints, count: int) -> None:
         )
 
 
+def _synonyms(name: str) -> list[str]:
+    return [_loose(synonym) for synonym in name.split(",")]
+
+
+def _same_order(names: Sequence[str], classes: Sequence[str]) -> bool:
+    """Tell whether two lists are one, but for a few names in a hundred. ImageNet has two classes called 'crane'."""
+    if len(names) != len(classes):
+        return False
+    alike = sum(not set(_synonyms(one)).isdisjoint(_synonyms(other)) for one, other in zip(names, classes, strict=True))
+    return alike >= 0.98 * len(names)
+
+
 def _match(names: Sequence[str], used: Iterable[int], classes: Sequence[str]) -> Ints:
-    """Match by exact name, then ignoring case and separators, then by a synonym as in 'tabby, tabby cat'."""
+    """Match by exact name, then ignoring case and separators, then by synonyms as in 'tabby, tabby cat'."""
     exact, loose, synonyms = defaultdict(set), defaultdict(set), defaultdict(set)
     for label, name in enumerate(classes):
         exact[_clean(name)].add(label)
         loose[_loose(name)].add(label)
-        for synonym in name.split(","):
-            synonyms[_loose(synonym)].add(label)
+        loose[",".join(word for word in _synonyms(name) if not _WORDNET_ID.fullmatch(word))].add(label)
+        for synonym in _synonyms(name):
+            synonyms[synonym].add(label)
+    same_order = _same_order(names, classes)
     mapping = np.zeros(len(names), np.int64)
     unknown = []
     for label in used:
-        name = names[label]
-        found = exact[_clean(name)] or loose[_loose(name)] or synonyms[_loose(name)]
+        name, words = names[label], _synonyms(names[label])
+        with_all_words = set.intersection(*(synonyms[word] for word in words))
+        found = exact[_clean(name)] or loose[_loose(name)] or with_all_words or loose[words[0]]
+        # A count after a name, as in 'crane2', only tells it from its namesake.
+        if same_order and label in (found or synonyms[words[0]] or synonyms[words[0].rstrip("0123456789")]):
+            found = {label}
         if len(found) > 1:
             raise DataError(f"the class {name!r} fits several of the model's: numbers {listed(sorted(found))}")
         if found:

@@ -13,16 +13,18 @@ from torch import Tensor
 from keyfold.core.errors import DataError, require
 from keyfold.core.files import PathLike
 from keyfold.core.images import shape_text
-from keyfold.data.classes import resolve
+from keyfold.data.classes import is_index, resolve
 from keyfold.data.dataset import Data, Split
-from keyfold.data.decoding import decode_files, fit_arrays, resized, shape_of
+from keyfold.data.decoding import DEFAULT_SIDE, decode_files, fit_arrays, resized, shape_of
+from keyfold.data.mixing import well_mixed
 from keyfold.data.preprocessing import MAX_SIDE, Preprocessing
 from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
 from keyfold.data.readers.objects import read_object
-from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source
+from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source, listed
 from keyfold.data.splitting import assign, seen_in_test, stratified_order
-from keyfold.data.storage import hash_images, take
+from keyfold.data.storage import Ints, hash_images, take
+from keyfold.data.summary import note_source, note_splits
 
 
 def load_data(
@@ -89,6 +91,7 @@ def _check_size(size: Any) -> tuple[int, int] | None:
         len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides),
         f"size must be one side or (height, width), from 1 to {MAX_SIDE} pixels, not {size!r}",
     )
+    require(max(sides) > 1, f"size must be 2 pixels or more, not {size!r}: a single pixel cannot show an image")
     return sides[0], sides[1]
 
 
@@ -104,10 +107,11 @@ def _load(
     if isinstance(given, Data):
         return _adapt(given, size, preprocessing, classes, trained_on)
     named = isinstance(given, str | os.PathLike)
-    source = read_named(given) if named else read_object(given)
+    source = read_named(given, classes) if named else read_object(given)
     if not len(source.labels):
         raise DataError(f"{given if named else 'the data'} holds no images")
-    labels, names = resolve(source, classes, for_audit=for_audit)
+    labels, names = resolve(source, classes, for_audit=for_audit, stored=named)
+    note_source(source.splits, labels, names)
     if isinstance(source.images, Encoded):
         decoded = decode_files(source.images, preprocessing, size)
         images, hashes, preprocessing = decoded.images, decoded.hashes, decoded.preprocessing
@@ -119,16 +123,24 @@ def _load(
         images = fit_arrays(source.images, preprocessing, stored=named)
         hashes = hash_images(images)
 
-    seen = None if trained_on is None else trained_on.cpu().numpy()
-    splits = assign(source.splits, hashes, labels, seen, for_audit=for_audit)
-    # A caller's own tensors keep their order in an audit, so that its rows line up with theirs.
-    keep_test_order = (source.splits == TEST).any() or (not named and (for_audit or seen is not None))
-
     sources = _row_names(source, Path(given).name) if named else None
+    if sources and not source.ordered:
+        _check_one_class_each(sources, hashes, labels)
+    seen = None if trained_on is None else trained_on.cpu().numpy()
+    findings = dict(source.findings)
+    splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
+    note_splits(splits)
+
+    def keeps_order(split: int, rows: Ints) -> bool:
+        if split != TEST:
+            return source.ordered and split == TRAIN
+        if not named:  # A caller's own tensors keep their order in an audit, so that its rows line up with theirs.
+            return for_audit or seen is not None
+        return source.ordered and bool((source.splits == TEST).any()) and well_mixed(labels[rows])
 
     def gather(split: int) -> Split:
         rows = np.flatnonzero(splits == split)
-        if not source.ordered or (split == VAL) or (split == TEST and not keep_test_order):
+        if not keeps_order(split, rows):
             rows = rows[stratified_order(hashes[rows], labels[rows])]
         whole = not named and np.array_equal(rows, np.arange(len(labels)))
         chosen = images if whole else take(images, torch.from_numpy(rows))
@@ -137,7 +149,18 @@ def _load(
         vars(result)["hashes"] = torch.from_numpy(hashes[rows])
         return result
 
-    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, named or images is not source.images)
+    prepared = named or images is not source.images
+    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, prepared, findings)
+
+
+def _check_one_class_each(files: Sequence[str], hashes: Ints, labels: Ints) -> None:
+    """Refuse an image that is filed under two classes. Files that only the crop or a small size made equal may stay."""
+    order = np.lexsort((labels, hashes))
+    clashes = np.flatnonzero((hashes[order][1:] == hashes[order][:-1]) & (np.diff(labels[order]) != 0))
+    whole = Preprocessing(channels=3, height=DEFAULT_SIDE, width=DEFAULT_SIDE, resize="squash")
+    pairs = [(files[order[row]], files[order[row + 1]]) for row in clashes]
+    if same := [f"{one} and {other}" for one, other in pairs if whole.decode(one).equal(whole.decode(other))]:
+        raise DataError(f"the same image is in two classes: {listed(same)}; remove the file that is in the wrong one")
 
 
 def _row_names(source: Source, name: str) -> list[str]:
@@ -179,7 +202,8 @@ def _adapt(
             fit_arrays(split.images, preprocessing) if len(split) else split.images.reshape(0, *preprocessing.shape)
         )
         own = split.labels.cpu().numpy()
-        labels, _ = resolve(Source(images, own, np.zeros_like(own), data.classes), classes, for_audit=False)
+        source = Source(images, own, np.zeros_like(own), data.classes, numbered=not all(map(is_index, data.classes)))
+        labels = own if classes is None else resolve(source, classes, for_audit=False, stored=False)[0]
         if images is split.images and np.array_equal(labels, own):
             return split
         return Split(images, torch.from_numpy(labels).to(split.labels.device), sources=split.sources)
@@ -187,10 +211,11 @@ def _adapt(
     train, val, test = adapt(data.train), adapt(data.val), adapt(data.test)
     findings = dict(data.findings)
     if trained_on is not None:
-        seen = seen_in_test(np.ones(len(test), bool), test.hashes.numpy(), trained_on.cpu().numpy())
+        seen = seen_in_test(
+            test.images, test.hashes.numpy(), test.labels.cpu().numpy(), trained_on.cpu().numpy(), findings
+        )
         if seen.any():
             test = test[torch.from_numpy(np.flatnonzero(~seen))]
-            findings["left_out"] = f"Left {seen.sum():,} images out of the test set: the model was trained on them."
     names = data.classes if classes is None else tuple(classes)
     prepared = data.prepared or preprocessing.shape != data.preprocessing.shape
     return Data(train, val, test, names, preprocessing, prepared, findings)

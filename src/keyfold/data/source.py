@@ -3,9 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,11 @@ SPLIT_NAMES = ("train", "val", "test")
 SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
-    **dict.fromkeys(("test", "testing", "t10k"), TEST),
+    **dict.fromkeys(("test", "testing", "t10k", "eval", "evaluation"), TEST),
 }
+# Words that say nothing of a class, as in `training_set`, `seg_train`, `TrainImages` or `images_part_1`
+_FILLER = re.compile(r"(data)?sets?|data|images?|imgs?|photos|pics|pictures|jpe?gs?|pngs?|files|folder|split|part|seg")
+_WORD = re.compile(rf"t10k|(?:{'|'.join(SPLITS)})(?=(?:{_FILLER.pattern})(?![a-z]))|[a-z]+")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Source:
     """Whether the order of the rows means something, as that of a folder's files does not."""
     row_name: Callable[[int], str] | None = None
     """Where a given row came from. Without it, rows are numbered within their splits."""
+    findings: Mapping[str, str] = field(default_factory=dict)
+    """As `Data.findings`."""
 
 
 def split_column(counts: Iterable[tuple[int, int]]) -> Ints:
@@ -67,9 +72,19 @@ def split_column(counts: Iterable[tuple[int, int]]) -> Ints:
     return np.concatenate([np.full(count, split, np.int64) for split, count in counts])
 
 
+def _words(name: str) -> list[str]:
+    return [match[0] for match in _WORD.finditer(re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())]
+
+
+def is_generic(name: str) -> bool:
+    """Tell whether a folder's name speaks only of splits and files, as `training_set` does and `test_tube` does not."""
+    words = _words(name)
+    return bool(words) and all(word in SPLITS or _FILLER.fullmatch(word) for word in words)
+
+
 def split_in(name: str) -> int | None:
     """Return the split that a word of `name` stands for, as in `x_test` or `train-00000-of-00001.parquet`."""
-    return next((SPLITS[word] for word in reversed(re.findall("t10k|[a-z]+", name.lower())) if word in SPLITS), None)
+    return next((SPLITS[word] for word in reversed(_words(name)) if word in SPLITS), None)
 
 
 def stamp_files(paths: Iterable[str | Path]) -> str:

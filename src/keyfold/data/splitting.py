@@ -1,15 +1,21 @@
-"""Which rows go to which split. Every choice follows from the images' hashes and labels alone."""
+"""Which rows go to which split. Every choice follows from the images and their labels alone."""
+
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from keyfold.core.progress import note
+from keyfold.data.copies import group_copies
 from keyfold.data.source import TEST, TRAIN, VAL
 from keyfold.data.storage import Ints
 
 TEST_SHARE, MAX_TEST = 0.2, 10_000
 VAL_SHARE, MAX_VAL = 0.1, 2_000
 LEFT_OUT = -1
+_LARGE_GROUP = 20
 
 Mask = NDArray[np.bool_]
 
@@ -29,63 +35,120 @@ def stratified_order(hashes: Ints, labels: Ints) -> Ints:
     return np.lexsort((labels, hashes, (ranks + 0.5) / counts[labels]))
 
 
-def hold_out(pool: Mask, hashes: Ints, labels: Ints, share: float, most: int) -> Mask:
-    """Choose a `share` of each class from `pool`, about `most` images at most. Copies of an image stay together."""
+def hold_out(pool: Mask, groups: Ints, labels: Ints, share: float, most: int) -> Mask:
+    """Choose a `share` of each class from `pool`, about `most` images at most. Each group of copies stays whole."""
     rows = np.flatnonzero(pool)
     if not len(rows):
         return pool
     rows = rows[np.argsort(labels[rows], kind="stable")]
-    distinct, first = np.unique(hashes[rows], return_index=True)
+    distinct, first = np.unique(groups[rows], return_index=True)
     classes = labels[rows[first]]
     ranks, counts = _ranks(distinct, classes)
     capped = share * len(distinct) > most
     # Rounding the running total keeps the sum right, however many small classes there are.
     quotas = np.diff(np.round(np.cumsum(counts) * (most / len(distinct) if capped else share)), prepend=0)
     quotas = np.clip(quotas, 0 if capped else 1, counts - 1)
-    return pool & np.isin(hashes, distinct[ranks < quotas[classes]])
+    return pool & np.isin(groups, distinct[ranks < quotas[classes]])
 
 
-def assign(given: Ints, hashes: Ints, labels: Ints, trained_on: Ints | None, *, for_audit: bool) -> Ints:
-    """Return TRAIN, VAL, TEST or LEFT_OUT for each row, from the splits that the source has `given` them."""
+def _report(findings: dict[str, str], kind: str, sentence: str) -> None:
+    note(sentence)
+    findings[kind] = f"{findings.get(kind, '')} {sentence}".lstrip()
+
+
+def _groups(images: Tensor, hashes: Ints, labels: Ints, findings: dict[str, str]) -> Ints:
+    """Group the copies of each image. Where most of a class looks alike, as from a fixed camera, only exact ones."""
+    groups = group_copies(images, hashes, labels)
+    rows = np.unique(hashes, return_index=True)[1]
+    names, first, sizes = np.unique(groups[rows], return_index=True, return_counts=True)
+    large = (sizes > _LARGE_GROUP) & (2 * sizes > np.bincount(labels[rows])[labels[rows[first]]])
+    alike = np.isin(groups, names[large])
+    if alike.any():
+        _report(
+            findings,
+            "alike",
+            f"{alike.sum():,} images, most of their classes, look almost the same, so near copies cannot be kept "
+            "apart there, and the test split may say little about new images.",
+        )
+    return np.where(alike, hashes, groups)
+
+
+def _unfit_for_test(test: Mask, seen: Mask, known: Mask, groups: Callable[[], Ints], findings: dict[str, str]) -> Mask:
+    """Mark the `test` rows that the model has `seen`, and the copies of those or of `known` training rows."""
+    known, seen = known | seen, test & seen
+    copies = test & ~seen
+    copies &= np.isin(groups(), groups()[known]) if copies.any() and known.any() else False
+    reasons = {
+        "the model was trained or validated on them": seen.sum(),
+        "they are copies or near copies of training or validation images": copies.sum(),
+    }
+    for reason, count in reasons.items():
+        if count:
+            _report(findings, "left_out", f"Left {count:,} images out of the test set: {reason}.")
+    return seen | copies
+
+
+def seen_in_test(images: Tensor, hashes: Ints, labels: Ints, trained_on: Ints, findings: dict[str, str]) -> Mask:
+    """Mark the test images that the model was trained on, and their near copies, and add them to `findings`."""
+    seen = np.isin(hashes, trained_on)
+    groups = cache(lambda: _groups(images, hashes, labels, findings))
+    return _unfit_for_test(np.ones_like(seen), seen, seen, groups, findings)
+
+
+def _leave_out_of_training(splits: Ints, copies: Mask, held: int) -> None:
+    copies = copies & (splits >= TRAIN) & (splits < held)
+    if copies.any():
+        name = "test" if held == TEST else "validation"
+        note(f"Left {copies.sum():,} images out of training: they are in the {name} split too.")
+        splits[copies] = LEFT_OUT
+
+
+def assign(
+    given: Ints,
+    images: Tensor,
+    hashes: Ints,
+    labels: Ints,
+    trained_on: Ints | None,
+    findings: dict[str, str],
+    *,
+    for_audit: bool,
+) -> Ints:
+    """Return TRAIN, VAL, TEST or LEFT_OUT for each row, from the splits that the source has `given` them.
+
+    What a report should say of this is added to `findings`.
+    """
     splits = given.copy()
+    groups = cache(lambda: _groups(images, hashes, labels, findings))
+    seen = np.isin(hashes, [] if trained_on is None else trained_on)
     if not (given == TEST).any():
         has_both = (given == TRAIN).any() and (given == VAL).any()
         if not has_both:
             splits[:] = TRAIN
-        seen = np.isin(hashes, [] if trained_on is None else trained_on)
+        instead = None
         if for_audit and has_both and not seen[given == VAL].any():
-            note("The data has no test split, so its validation images are the test set.")
             splits[given == VAL] = TEST
-        elif trained_on is not None:
-            _note_seen(seen)
-            if not seen.any():
-                note("The model was trained on none of these images, so all are test images.")
+            instead = "its validation images are the test set"
+        elif seen.any():
             splits[~seen] = TEST
+            instead = f"the test set is what remains without the {seen.sum():,} images that the model has seen"
+        elif trained_on is not None:
+            splits[:] = TEST
+            note("The model was trained on none of these images, so all are test images.")
         elif for_audit:
             splits[:] = TEST
         else:
-            pool = (splits == TRAIN) & ~np.isin(hashes, hashes[splits == VAL])
-            splits[hold_out(pool, hashes, labels, TEST_SHARE, MAX_TEST)] = TEST
-    if trained_on is not None:
-        splits[seen_in_test(splits == TEST, hashes, trained_on)] = LEFT_OUT
-    # The copy on the training side gives way, so that a published test set stays whole.
-    for held, name in ((TEST, "test"), (VAL, "validation")):
-        copies = (splits >= TRAIN) & (splits < held) & np.isin(hashes, hashes[splits == held])
-        if copies.any():
-            note(f"Left {copies.sum():,} images out of training: they are in the {name} split too.")
-            splits[copies] = LEFT_OUT
-    if not (splits == VAL).any():
-        splits[hold_out(splits == TRAIN, hashes, labels, VAL_SHARE, MAX_VAL)] = VAL
+            pool = (splits == TRAIN) & ~np.isin(groups(), groups()[splits == VAL])
+            splits[hold_out(pool, groups(), labels, TEST_SHARE, MAX_TEST)] = TEST
+            instead = f"{(splits == TEST).sum():,} of its training images are held out as one"
+        if instead:
+            _report(findings, "no_test_split", f"The data has no test split, so {instead}.")
+    # An exact copy gives way on the training side, so that a published test set stays whole. A model from elsewhere
+    # has learnt from that side already.
+    if trained_on is not None or not for_audit:
+        _leave_out_of_training(splits, np.isin(hashes, hashes[(splits == TEST) & ~seen]), TEST)
+    splits[_unfit_for_test(splits == TEST, seen, np.isin(splits, (TRAIN, VAL)), groups, findings)] = LEFT_OUT
+    if (splits == TRAIN).any():
+        _leave_out_of_training(splits, np.isin(groups(), groups()[splits == VAL]), VAL)
+        if not (splits == VAL).any():
+            splits[hold_out(splits == TRAIN, groups(), labels, VAL_SHARE, MAX_VAL)] = VAL
     return splits
-
-
-def seen_in_test(test: Mask, hashes: Ints, trained_on: Ints) -> Mask:
-    """Mark the `test` rows that the model was trained on, and tell the user how many they are."""
-    seen = test & np.isin(hashes, trained_on)
-    _note_seen(seen)
-    return seen
-
-
-def _note_seen(seen: Mask) -> None:
-    if seen.any():
-        note(f"Left {seen.sum():,} images out of the test set: the model was trained or validated on them.")

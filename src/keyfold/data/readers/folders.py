@@ -1,6 +1,7 @@
 """Folders of image files: one a class, perhaps below train/, val/ and test/."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from keyfold.core.errors import DataError
 from keyfold.core.progress import note
 from keyfold.data import pixels
 from keyfold.data.classes import check_spelling, number
-from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, listed
+from keyfold.data.source import TRAIN, Encoded, Source, is_generic, listed, split_in
 
 # Formats that cannot be decoded are here too, so that such photos are named in an error rather than passed over.
 IMAGE_SUFFIXES = {
@@ -17,6 +18,7 @@ IMAGE_SUFFIXES = {
     *("heic", "heif", "jxl", "jp2", "dng", "cr2", "cr3", "nef", "arw", "dcm"),
 }
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r"}
+_UNLABELLED = re.compile(r"(?<![a-z])(pred|predict|predictions?|unlabell?ed|inference)(?![a-z])", re.IGNORECASE)
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -90,20 +92,60 @@ def _subfolders(folder: Path, others: list[str]) -> list[Path]:
     return [Path(entry) for entry in found if _is_folder(entry)]
 
 
+def _folders_in(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in entries(folder) if _is_folder(entry)]
+
+
+def unwrap(folder: Path) -> Path:
+    """Step through folders that only wrap another, as in `seg_train/seg_train` or `train/images`."""
+    while len(below := _folders_in(folder)) == 1 and (below[0].name == folder.name or is_generic(below[0].name)):
+        a_class = split_in(below[0].name) is not None and below[0].name != folder.name and not _folders_in(below[0])
+        if a_class or below[0].is_symlink() or any(has_image_suffix(entry.name) for entry in entries(folder)):
+            break
+        folder = below[0]
+    return folder
+
+
+def _split_folders(top: list[Path]) -> dict[Path, int]:
+    """Return those of a data set's folders that are splits, or none if they are classes."""
+    named = {folder: split for folder in top if (split := split_in(folder.name)) is not None}
+    plain = {folder: split for folder, split in named.items() if is_generic(folder.name)}
+    # "train" may be a class, next to "bus" and "car". A split holds class folders, where a class holds files.
+    if len(plain) < len(top) and not any(map(_folders_in, plain)):
+        plain = {}
+    # So may "test tube". Other names count only where they hold classes, and are alone in their split.
+    loose = {
+        folder: split
+        for folder, split in named.items()
+        if list(named.values()).count(split) == 1 and len(_folders_in(unwrap(folder))) > 1
+    }
+    return plain | loose if len(plain | loose) >= min(2, len(top)) else plain
+
+
+def _class_folders(root: Path, others: list[str]) -> list[tuple[int, Path]]:
+    """Return each class folder with its split."""
+    top = _subfolders(root, others)
+    splits = _split_folders(top)
+    if not splits:
+        # An archive often unpacks to one folder that holds the data set.
+        inner = _folders_in(top[0]) if len(top) == 1 and not top[0].is_symlink() else []
+        if inner and (top[0].name == root.name or is_generic(top[0].name) or _split_folders(inner)):
+            return _class_folders(top[0], others)
+        return [(TRAIN, folder) for folder in top]
+    strays = [folder.name for folder in top if folder not in splits and _sift(walk(folder), others)]
+    if unknown := [name for name in strays if not _UNLABELLED.search(name)]:
+        raise DataError(
+            f"{root} holds images outside its train, val and test folders: move or rename {listed(unknown)}"
+        )
+    if strays:
+        note(f"Passed over {listed(strays)}: not train, validation or test.")
+    return [(split, folder) for named, split in splits.items() for folder in _subfolders(unwrap(named), others)]
+
+
 def read_folders(root: Path) -> Source:
     """Read class folders, each with images anywhere below it."""
     others: list[str] = []
-    top = _subfolders(root, others)
-    # "train" may be a class, next to "bus" and "car". A split holds class folders, where a class holds files.
-    named = [folder for folder in top if folder.name.lower() in SPLITS]
-    if len(named) == len(top) or any(_is_folder(entry) for folder in named for entry in entries(folder)):
-        if strays := [folder.name for folder in top if folder not in named and _sift(walk(folder), others)]:
-            raise DataError(
-                f"{root} holds images outside its train, val and test folders: move or rename {listed(strays)}"
-            )
-        groups = [(SPLITS[split.name.lower()], folder) for split in named for folder in _subfolders(split, others)]
-    else:
-        groups = [(TRAIN, folder) for folder in top]
+    groups = _class_folders(root, others)
     paths, classes, splits = [], [], []
     for split, folder in groups:
         images = _sift(walk(folder, frozenset({os.path.realpath(root), os.path.realpath(folder.parent)})), others)

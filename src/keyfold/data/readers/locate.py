@@ -1,17 +1,19 @@
 """Find out what a `DATA` argument names, and hand it to its reader."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from keyfold.core.errors import DataError
 from keyfold.core.files import PathLike
 from keyfold.core.progress import note
 from keyfold.data.readers import cifar, hub, idx
-from keyfold.data.readers.folders import entries, has_image_suffix, read_folders
+from keyfold.data.readers.folders import entries, has_image_suffix, read_folders, unwrap
 from keyfold.data.readers.npz import read_npz
 from keyfold.data.readers.parquet import read_parquet
+from keyfold.data.readers.shards import is_shard
 from keyfold.data.readers.tables import read_tables
-from keyfold.data.source import SPLITS, Source, listed
+from keyfold.data.source import Source, is_generic, listed, split_in
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 
@@ -20,8 +22,11 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 _FORMATS = "a folder, a .csv, .npz or .parquet file, a CIFAR archive, hf:OWNER/NAME or 'sample'"
 
 
-def read_named(name: PathLike) -> Source:
-    """Read the data set that a path or a name stands for. Only a `str` can be a name."""
+def read_named(name: PathLike, classes: Sequence[str] | None = None) -> Source:
+    """Read the data set that a path or a name stands for. Only a `str` can be a name.
+
+    A model's `classes` are checked before a download.
+    """
     if name == "":
         raise DataError(f"the data's name is empty; give {_FORMATS}")
     if name == "sample":
@@ -29,7 +34,7 @@ def read_named(name: PathLike) -> Source:
             note("'sample' means the packaged sample; write ./sample for your own folder.")
         return _read_folder(SAMPLE)
     if isinstance(name, str) and (name.startswith("hf:") or (name in hub.SHORT_NAMES and not Path(name).exists())):
-        return hub.read_hub(name.removeprefix("hf:"))
+        return hub.read_hub(name.removeprefix("hf:"), classes)
     try:
         path = Path(name).expanduser()
         if path.is_dir():
@@ -71,14 +76,16 @@ def _parquet_below(folder: Path, depth: int) -> list[Path]:
             if any(has_image_suffix(entry.name) for entry in names):
                 return []
     files, folders = _list(folder)
-    found = [path for path in files if path.suffix.lower() == ".parquet"]
+    found = [path for path in files if is_shard(path.name)]
     return found + [path for below in folders if depth for path in _parquet_below(below, depth - 1)]
 
 
 def _has_classes(folders: list[Path]) -> bool:
     """Tell whether the subfolders of a data set's folder sort images by class, and do not just hold them."""
-    splits = [folder for folder in folders if folder.name.lower() in SPLITS]
-    return any(_list(split)[1] for split in splits) or len(folders) - len(splits) > 1
+    if any(_list(unwrap(folder))[1] for folder in folders if split_in(folder.name) is not None):
+        return True
+    # A class may be called "train", but classes are not all named for splits or files.
+    return len([folder for folder in folders if not is_generic(folder.name) and split_in(folder.name) is None]) > 1
 
 
 def _read_folder(folder: Path) -> Source:

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +13,8 @@ import numpy as np
 from keyfold.core.errors import DataError
 from keyfold.core.progress import note
 from keyfold.data.classes import number
-from keyfold.data.source import TEST, TRAIN, Encoded, Source, listed, reading, split_column, split_in, stamp_files
+from keyfold.data.readers.shards import PARTIAL, choose_splits, configuration, infer_splits
+from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, Encoded, Source, listed, reading, split_column, stamp_files
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
@@ -27,13 +28,6 @@ class _Shard:
     image_column: str
     labels: list[Any]
     names: tuple[str, ...] | None
-
-
-def shard_split(relative: Path) -> int | None:
-    """Return the split that a file's name, or else its folder's, stands for."""
-    # The hub names shards SPLIT-00000-of-00001-HASH.
-    splits = (split_in(part.partition("-of-")[0]) for part in reversed(relative.parts))
-    return next((split for split in splits if split is not None), None)
 
 
 def _choose(what: str, usual: Sequence[str], typed: Sequence[str], columns: Sequence[str]) -> str:
@@ -86,14 +80,32 @@ def _is_labelled(shard: _Shard, kind: type) -> bool:
 
 
 def read_parquet(root: Path, files: Sequence[Path]) -> Source:
-    """Read Parquet `files`, which are `root` itself or lie below it."""
-    splits = {path: shard_split(path.relative_to(root) if path != root else Path()) for path in sorted(files)}
-    unnamed = [path.name for path, split in splits.items() if split is None]
-    if 0 < len(unnamed) < len(splits):
+    """Read Parquet `files`, which are `root` itself or lie below it, and whose names tell their splits."""
+    if root in files:
+        return read_shards(root, {root: TRAIN})
+    relative = [path.relative_to(root).as_posix() for path in files]
+    named = infer_splits(relative)
+    if unnamed := sorted(set(relative).difference(*named.values())):
         raise DataError(f"cannot tell the split of {listed(unnamed)} in {root}: put train, val or test in its name")
-    if len({path.parent for path, split in splits.items() if split == TRAIN}) > 1:
-        raise DataError(f"{root} holds training files in several folders; name the one to use")
-    shards = [_shard(path, split or TRAIN) for path, split in splits.items()]
+    splits = {root / file: split for file, split in choose_splits(named, root).items()}
+    for split, name in enumerate(("training", "validation", "test")):
+        if len({configuration(file) for file in relative if splits.get(root / file) == split}) > 1:
+            raise DataError(f"{root} holds {name} files in several folders; name the one to use")
+    return read_shards(root, splits)
+
+
+def _partial(shards: Sequence[_Shard]) -> dict[str, str]:
+    names = sorted({SPLIT_NAMES[shard.split] for shard in shards if shard.path.parent.name.startswith(PARTIAL)})
+    if not names:
+        return {}
+    sentence = f"The data is partial: the hub converted only the first rows of its {' and '.join(names)} split."
+    note(sentence)
+    return {"partial_split": sentence}
+
+
+def read_shards(root: Path, splits: Mapping[Path, int]) -> Source:
+    """Read Parquet files, each as part of the given split."""
+    shards = [_shard(path, split) for path, split in sorted(splits.items())]
     kind = str if any(isinstance(label, str) for shard in shards for label in shard.labels[:1]) else int
     shards = [shard for shard in shards if _is_labelled(shard, kind)]
     if not shards:
@@ -118,4 +130,4 @@ def read_parquet(root: Path, files: Sequence[Path]) -> Source:
 
     images = Encoded(len(labels), items, name, str(root.resolve()), stamp_files(shard.path for shard in shards))
     column = split_column((shard.split, len(shard.labels)) for shard in shards)
-    return Source(images, labels, column, names, numbered=kind is int, row_name=row_name)
+    return Source(images, labels, column, names, numbered=kind is int, row_name=row_name, findings=_partial(shards))

@@ -6,14 +6,15 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from keyfold.core.errors import DataError
 from keyfold.data.classes import check_spelling, number
-from keyfold.data.readers.folders import entries, has_image_suffix
-from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, listed, reading, split_in
+from keyfold.data.readers.folders import entries, has_image_suffix, unwrap
+from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, is_generic, listed, reading, split_in
 
 MAX_BYTES = 500_000_000
 
@@ -180,13 +181,28 @@ def _records(path: Path, default_split: int) -> list[tuple[str, str, int]]:
         raise DataError(f"in {path}, {listed(problems, 20)}")
     finder = _Finder()
     with reading(path, "a list of files"):
-        bases = (path.parent, path.with_suffix(""), path.parent / "images")
-        base = next((b for b in bases for typed, _, _ in records[:_TOP] if finder.find(b, typed).exists()), path.parent)
-        return [(str(finder.find(base, typed)), label, split) for typed, label, split in records]
+        bases = {}
+        for split in {split for _, _, split in records}:
+            first = list(islice((typed for typed, _, own in records if own == split), _TOP))
+            folders = _image_folders(path, split if "split" in layout.columns else split_in(path.stem) or TRAIN)
+            bases[split] = next((b for b in folders for typed in first if finder.find(b, typed).exists()), path.parent)
+        found = [(finder.find(bases[split], typed), label, split) for typed, label, split in records]
+        if missing := [file for file, _, _ in found if not file.exists()]:
+            raise DataError(f"{len(missing):,} of {len(found):,} images in {path} do not exist: {listed(missing)}")
+    return [(str(file), label, split) for file, label, split in found]
+
+
+def _image_folders(table: Path, split: int) -> list[Path]:
+    """List the folders that the paths of one split may start from, the likeliest first."""
+    beside = [Path(entry) for entry in entries(table.parent) if entry.is_dir()]
+    own = [unwrap(folder) for folder in beside if split_in(folder.name) == split]
+    shared = [unwrap(folder) for folder in beside if split_in(folder.name) is None and is_generic(folder.name)]
+    return [table.parent, table.with_suffix(""), table.parent / "images", *own, *shared]
 
 
 def read_tables(root: Path, files: Sequence[Path]) -> Source:
     """Read one CSV file, which is `root`, or those in the folder `root` that are named for their splits."""
+    files = [path for path in files if "submission" not in path.stem.lower()] or files  # Kaggle's form for answers
     splits = [split_in(path.stem) for path in files] if len(files) > 1 else [TRAIN]
     if None in splits:
         raise DataError(f"{root} holds several tables ({listed([path.name for path in files])}); name the one to use")
