@@ -1,10 +1,10 @@
 """A stand-in for the Hugging Face hub, on loopback."""
 
-from contextlib import contextmanager
 import hashlib
 import json
 import socket
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -71,5 +71,3 @@ def mock_hub(monkeypatch, tmp_path):
             yield server
         finally:
             server.shutdown()
-
-

@@ -1,17 +1,9 @@
-import hashlib
-import json
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
-
 import pytest
 from data.hub_server import mock_hub
 from data.writers import contents, expected, folders, parquet, pictures
 
 from keyfold.core.errors import DataError
 from keyfold.data import load_data
-
 
 X, Y = pictures(30)
 FILES = {
