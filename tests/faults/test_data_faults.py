@@ -317,3 +317,13 @@ def test_thousands_of_missing_files_are_counted(tmp_path):
 def test_a_size_of_one_pixel_is_refused_by_name(tmp_path):
     with pytest.raises(KeyfoldError, match=r"size must be .* not 1"):
         kf.load_data(folders(tmp_path, X, Y), size=1)
+
+
+def test_deep_images_from_python_and_loaded_data_keep_their_scale(tmp_path):
+    deep = pictures(30, (6, 5))[0].astype(np.uint16) * 16
+    data = kf.load_test(folders(tmp_path, deep, Y[:30]))
+    in_memory = kf.load_test((list(map(Image.fromarray, deep)), np.array(NAMES)[Y[:30]]))
+    assert contents(in_memory) == contents(data)
+    assert data.test.images.max() > 250
+    eight_bit = kf.load_data(folders(tmp_path / "other", pictures(30, (6, 5), seed=1)[0], Y[:30]))
+    assert contents(kf.load_data(data, **as_in_a_bundle(eight_bit))) == contents(data)

@@ -125,7 +125,7 @@ def _load(
 
     sources = _row_names(source, Path(given).name) if named else None
     if sources and not source.ordered:
-        _check_one_class_each(sources, hashes, labels)
+        _check_one_class_each(sources, hashes, labels, preprocessing)
     seen = None if trained_on is None else trained_on.cpu().numpy()
     findings = dict(source.findings)
     splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
@@ -153,11 +153,12 @@ def _load(
     return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, prepared, findings)
 
 
-def _check_one_class_each(files: Sequence[str], hashes: Ints, labels: Ints) -> None:
+def _check_one_class_each(files: Sequence[str], hashes: Ints, labels: Ints, preprocessing: Preprocessing) -> None:
     """Refuse an image that is filed under two classes. Files that only the crop or a small size made equal may stay."""
     order = np.lexsort((labels, hashes))
     clashes = np.flatnonzero((hashes[order][1:] == hashes[order][:-1]) & (np.diff(labels[order]) != 0))
-    whole = Preprocessing(channels=3, height=DEFAULT_SIDE, width=DEFAULT_SIDE, resize="squash")
+    whole = resized(preprocessing, (DEFAULT_SIDE, DEFAULT_SIDE))
+    whole = whole.model_copy(update={"channels": 3, "resize": "squash", "crop_fraction": 1.0})
     pairs = [(files[order[row]], files[order[row + 1]]) for row in clashes]
     if same := [f"{one} and {other}" for one, other in pairs if whole.decode(one).equal(whole.decode(other))]:
         raise DataError(f"the same image is in two classes: {listed(same)}; remove the file that is in the wrong one")
@@ -189,6 +190,8 @@ def _adapt(
 ) -> Data:
     """Suit loaded data to a model. Its splits stay as they are, but for test images that the model has seen."""
     preprocessing = resized(preprocessing or data.preprocessing, size)
+    if preprocessing.strict and not preprocessing.value_range:  # A model of 8-bit files takes the data's scale.
+        preprocessing = preprocessing.model_copy(update={"value_range": data.preprocessing.value_range})
     if trained_on is not None and data.prepared and data.preprocessing != preprocessing:
         raise DataError(
             "these images were not prepared as the model's are, so those that it was trained on cannot be recognised: "

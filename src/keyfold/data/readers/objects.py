@@ -1,6 +1,5 @@
 """Data from Python: tensors, arrays, a `Split`, a `Dataset` or a `DataLoader`."""
 
-import io
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, pairwise
 from typing import Any
@@ -100,12 +99,11 @@ def _encode(pictures: Iterable[Any]) -> Encoded:
     def files() -> Iterator[bytes]:
         for picture in pictures:
             try:
-                plain = pixels.plain(picture.copy(), pixels.own_channels(picture))
-                plain.save(file := io.BytesIO(), "PPM")
+                file = pixels.as_file(picture)
             except (pixels.Unreadable, OSError, ValueError, AttributeError) as error:
                 raise DataError(f"cannot read item {len(ends) - 1} of the data set as an image: {error}") from None
-            ends.append(ends[-1] + file.tell())
-            yield file.getvalue()
+            ends.append(ends[-1] + len(file))
+            yield file
 
     content = collect(files())
     return Encoded(len(ends) - 1, lambda: (content[a:b].tobytes() for a, b in pairwise(ends)), "item {}".format)
