@@ -149,6 +149,8 @@ def test_attacked_files_fool_a_model_that_crops_when_they_are_read_as_any_others
     table = rows_of(Path("adv/attack.csv").read_text())
     read_back = rows_of(work("predict", "model", *(f"adv/{row['file']}" for row in table), "--csv", *again).out)
     assert [row["label"] for row in read_back] == [row["after"] for row in table]
+    clean = rows_of(work("predict", "model", *(row["source"] for row in table), "--csv", *again).out)
+    assert [row["label"] for row in clean] == [row["before"] for row in table]
     for row in table:
         right = [row[decision] == row["label"] for decision in ("before", "after")]
         assert row["result"] == ("withstood" if all(right) else "broken" if right[0] else "wrong already")
