@@ -4,7 +4,7 @@ import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from keyfold.core.errors import DataError, ModelError, needs_extra
 from keyfold.core.images import shape_text, to_uint8
-from keyfold.core.victim import Response, Victim, View, logits_of
+from keyfold.core.logits import as_logits
+from keyfold.core.victim import Response, Victim, View
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
 from keyfold.models.network import Standardise, Statistics
+from keyfold.models.onnx_outputs import OutputNames, choose_outputs, is_probability
 from keyfold.nets.heads import blaming
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
@@ -34,25 +36,6 @@ def open_session(graph: Path | bytes) -> Any:
     # Idle threads would spin on the cores that the attack needs between two queries.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-class _Outputs(NamedTuple):
-    """The names of the outputs that hold the decision and the scores."""
-
-    labels: str | None
-    scores: str | None
-
-
-def _choose_outputs(arrays: dict[str, Any], count: int) -> _Outputs:
-    """Choose among a graph's results for `count` images. The shapes that a graph declares may be missing."""
-    arrays = {name: one for name, one in arrays.items() if isinstance(one, np.ndarray) and one.shape[:1] == (count,)}
-    labels = next((name for name, one in arrays.items() if one.dtype.kind in "iub" and one.size == count), None)
-    # A feature map has several long axes. Beside a decision, a single number may be a confidence, and is no score.
-    sides = {name: [side for side in one.shape[1:] if side > 1] for name, one in arrays.items()}
-    allowed = (1,) if labels else (0, 1)
-    scores = [name for name, one in arrays.items() if one.dtype.kind == "f" and len(sides[name]) in allowed]
-    # N×K comes first, then N×1, then shapes such as N×K×1×1, then N.
-    return _Outputs(labels, min(scores, key=lambda name: (arrays[name].ndim != 2, not sides[name]), default=None))
 
 
 class OnnxModel(Victim):
@@ -78,7 +61,7 @@ class OnnxModel(Victim):
         self.batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
         self.channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
         self.sides = [sides[2], *sides[:2]] if self.channels_last else sides
-        self._outputs: _Outputs | None = None
+        self._outputs: OutputNames | None = None
 
     @cached_property
     def _session(self) -> Any:
@@ -94,7 +77,13 @@ class OnnxModel(Victim):
             import onnx
 
         with blaming(f"cannot read {self.path}"):
-            return onnx.load(self.path)
+            return onnx.load_from_string(self._graph) if self._graph else onnx.load(self.path)
+
+    @cached_property
+    def _gives_probability(self) -> bool:
+        """The graph tells a single probability from a single logit, which a few values cannot."""
+        assert self._outputs and self._outputs.scores
+        return is_probability(self._with_weights().graph, self._outputs.scores)
 
     @cached_property
     def _digest(self) -> str:
@@ -124,7 +113,7 @@ class OnnxModel(Victim):
                 return Preprocessing.model_validate_json(metadata["keyfold.preprocessing"]), names
             channels, height, width = self.sides
             if channels and height and width:
-                return Preprocessing(channels=channels, height=height, width=width), names
+                return Preprocessing(channels=channels, height=height, width=width, strict=True), names
         return None, names
 
     def _run(self, images: Tensor) -> dict[str, Tensor]:
@@ -143,10 +132,10 @@ class OnnxModel(Victim):
             joined = [np.concatenate(output)[: len(images)] for output in zip(*parts, strict=True)]
         return {role: torch.from_numpy(output).to(images.device) for role, output in zip(names, joined, strict=True)}
 
-    def _find_outputs(self, feed: dict[str, Any]) -> _Outputs:
+    def _find_outputs(self, feed: dict[str, Any]) -> OutputNames:
         names = [output.name for output in self._session.get_outputs()]
         arrays = dict(zip(names, self._session.run(names, feed), strict=True))
-        outputs = _choose_outputs(arrays, len(feed[self.input]))
+        outputs = choose_outputs(arrays, len(feed[self.input]))
         if not any(outputs):
             found = ", ".join(f"{name} of {shape_text(np.shape(one))}" for name, one in arrays.items())
             raise ModelError(f"{self.path} returns neither N×K scores nor N labels, but {found}")
@@ -158,7 +147,8 @@ class OnnxModel(Victim):
         labels = outputs["labels"].flatten().long() if "labels" in outputs else None
         if labels is not None and "scores" not in outputs:
             return Response(labels, None)
-        scores = logits_of(outputs["scores"].float().reshape(len(images), -1), len(images))
+        rows = outputs["scores"].reshape(len(images), -1)
+        scores = as_logits(rows, "probabilities" if rows.shape[1] == 1 and self._gives_probability else "logits")
         return Response(scores.argmax(1) if labels is None else labels, scores)
 
     def forward(self, images: Tensor) -> Tensor:
