@@ -61,6 +61,15 @@ def test_an_onnx_graph_with_only_a_feature_map_is_refused(tmp_path):
         open_model(write_graph(tmp_path / "a.onnx", "float[N,3,4,5] features")).model(X)
 
 
+@pytest.mark.parametrize("gives", ["scores", "sigmoid"])
+def test_an_onnx_graph_may_have_one_output_for_two_classes(tmp_path, gives):
+    weight = (WEIGHT[:, :1] - WEIGHT[:, 0].mean()) / 10
+    logit = (X.flatten(1) @ weight)[:, 0]
+    labels, scores = open_model(write_graph(tmp_path / "a.onnx", f"float[N,1] {gives}", weight)).model.respond(X)
+    assert labels.tolist() == (logit > 0).tolist() and len(labels.unique()) == 2
+    torch.testing.assert_close(scores[:, 1] - scores[:, 0], logit)
+
+
 @pytest.mark.parametrize("first", ["float[N,3] scores, ", "float[N,1] confidence, ", ""])
 def test_a_column_of_onnx_labels_is_the_decision(tmp_path, first):
     model = open_model(write_graph(tmp_path / "a.onnx", f"{first}int64[N,1] labels")).model

@@ -105,7 +105,8 @@ def test_the_scale_comes_from_all_files_and_is_cached_with_them(tmp_path, monkey
 
 def test_a_bundle_keeps_the_scale_and_refuses_files_beyond_it(tmp_path):
     write(tmp_path / "scans", (encode(widened(image, 12)) for image in GREY))
-    kf.save(kf.train(tmp_path / "scans", "plain", arch="tiny", epochs=1, device="cpu"), tmp_path / "model")
+    model = kf.train(tmp_path / "scans", "plain", arch="tiny", epochs=1, device="cpu", allow_chance=True)
+    kf.save(model, tmp_path / "model")
     preprocessing = kf.load(tmp_path / "model").preprocessing
     dark = GREY[0] // 5
     for content in (encode(widened(dark, 12)), encode(dark)):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,6 +140,16 @@ def test_a_weak_model_or_a_tiny_data_set_is_no_error(count, val, agreement):
     data = two_classes(count, val, agreement)
     clean = two_classes(100, 0, 1).train
     assert (quick(data, epochs=8).predict(clean.images).labels == clean.labels).float().mean() > 0.75
+
+
+def test_the_command_can_be_run_again_after_it_ended_at_chance(keyfold):
+    images, labels = two_classes(200, 0, 1).train
+    np.savez("data.npz", x_train=images[:, 0].numpy(), y_train=labels.numpy())
+    command = ("train", "data.npz", "--recipe", "plain", "--arch", "tiny", "--epochs", 2, "--seed", 0)
+    for _ in range(2):
+        failed = keyfold(*command, "--set", "learning_rate=1e-12")
+        assert failed.status == 2 and "Likely causes" in failed.err
+    assert keyfold(*command).status == 0
 
 
 def test_an_audit_outlives_a_surrogate_at_chance(trained, small_data):

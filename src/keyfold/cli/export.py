@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from keyfold.cli import options
-from keyfold.core.errors import OutputError
 
 
 def export(
@@ -17,13 +16,12 @@ def export(
     arch: options.ArchAgain = None,
 ) -> None:
     """Write the model as an ONNX file, checked against PyTorch. The file contains the secret."""
+    from keyfold.data.inputs import check_outside
     from keyfold.models.bundle import key_path
     from keyfold.models.opening import open_bundle
     from keyfold.serving.export import export_onnx
 
-    for source in (model, key or key_path(model)):
-        if out.resolve().is_relative_to(source.resolve()):
-            raise OutputError(f"cannot write {out}: keyfold never replaces or writes inside its input, {source}")
+    check_outside([out], [model, key or key_path(model)])
     classifier = open_bundle(model, key=key, arch=arch, device="cpu")
     export_onnx(classifier, out, overwrite=overwrite)
     held = "the weights and the masks made from the key" if classifier.layout.keyed else "the weights"
