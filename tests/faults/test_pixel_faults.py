@@ -14,7 +14,7 @@ from PIL import Image
 
 import keyfold as kf
 from keyfold.core.errors import DataError, ModelError
-from keyfold.data import Preprocessing, decoding, read_images
+from keyfold.data import Preprocessing, decoding, pixels, read_images
 
 GREY, LABELS = pictures(40, (8, 8))
 COLOUR = pictures(40, (8, 8, 3))[0]
@@ -115,6 +115,11 @@ def test_a_bundle_keeps_the_scale_and_refuses_files_beyond_it(tmp_path):
         preprocessing.decode(encode(widened(GREY[0], 16)))
     with pytest.warns(UserWarning, match=r"another bit depth: .*odd\.png"):
         read_images([put(tmp_path / "odd.png", encode(widened(GREY[0], 8)))], preprocessing)
+
+
+def test_a_pillow_image_keeps_its_depth_as_a_file(tmp_path):
+    write(tmp_path, (pixels.as_file(Image.fromarray(widened(image, 12))) for image in GREY))
+    assert contents(kf.load_data(tmp_path)) == expected(GREY, LABELS)
 
 
 def test_mixed_depths_are_refused(tmp_path):
