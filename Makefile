@@ -6,13 +6,20 @@ BENCH = $(PEERS)/bin/python -m
 # The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
 DATA ?=
 
-.PHONY: demo test test-lowest lint bench gpu gpu-tables
+OTHER_PRECISION = import torch; from keyfold.core.tuning import has_fast_bfloat16 as on; print(int(not on(torch.device('cpu'))))
+
+.PHONY: demo test test-other-precision test-lowest lint bench gpu gpu-tables
 
 demo: .venv/ready
 	$(BIN)/keyfold demo --out demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# Runs the tests of attacks and audits in the precision that `make test` does not use here.
+test-other-precision: .venv/ready
+	KEYFOLD_BFLOAT16=$$($(BIN)/python -c "$(OTHER_PRECISION)") $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+		tests/attacks tests/core tests/evaluation/test_figures.py
 
 test-lowest: $(LOWEST)/ready
 	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadfile

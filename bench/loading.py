@@ -134,7 +134,7 @@ def memory(scratch: Path, count: int) -> None:
 def startup(scratch: Path) -> None:
     """Time whole processes in turn. `predict` opens a bundle of three keyed channels and classifies one JPEG."""
     write_jpegs(folder := scratch / "photos", 100, 32)
-    kf.save(kf.train(folder, "kda", epochs=1, device="cpu"), bundle := scratch / "model")
+    kf.save(kf.train(folder, "kda", epochs=1, device="cpu", allow_chance=True), bundle := scratch / "model")
     keyfold = Path(sys.executable).with_name("keyfold")
     commands: dict[str, list[str | Path]] = {
         "keyfold --help": [keyfold, "--help"],

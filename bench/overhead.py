@@ -71,7 +71,7 @@ def shares(recipe, shape, count):
         training.mark(+1, "optimiser")
 
     with patch.object(kind, "examples", examples), patch.object(Optimiser, "step", step):
-        model = kf.train(data, recipe, epochs=1, batch_size=max(count, 2), device="cpu")
+        model = kf.train(data, recipe, epochs=1, batch_size=max(count, 2), device="cpu", allow_chance=True)
     with torch.no_grad():
         for batch in data.train.images.split(count):
             inference.lap(model)

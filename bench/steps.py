@@ -77,7 +77,7 @@ def measure(name, options):
             stack.enter_context(change)
         seen = stack.enter_context(warnings.catch_warnings(record=True, action="always"))
         started = time.perf_counter()
-        kf.train(data, recipe, epochs=1, batch_size=batch, device=options.device)
+        kf.train(data, recipe, epochs=1, batch_size=batch, device=options.device, allow_chance=True)
     waits = sum("called a synchronizing" in str(warning.message) for warning in seen)
     return {"step": (marks[1] - marks[0]) / STEPS, "start": marks[0] - started, "waits": waits / STEPS}
 

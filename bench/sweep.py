@@ -104,7 +104,7 @@ class Case:
 
     def train(self):
         data = replace(training_data(self.images, 2), classes=self.model.classes)
-        kf.train(data, threat=THREAT, arch=self.arch, epochs=1, batch_size=128, device="cpu")
+        kf.train(data, threat=THREAT, arch=self.arch, epochs=1, batch_size=128, device="cpu", allow_chance=True)
 
     def train_on_files(self):
         settings = "--threat", THREAT, "--arch", self.arch, "--epochs", "1", "--overwrite"

@@ -107,7 +107,7 @@ def test_a_foreign_model_gets_built_in_surrogates(trained, small_data):
 def test_training_images_are_never_scored(trained, small_data):
     images, labels = (torch.cat(pair) for pair in zip(small_data.train[:30], small_data.test[:10], strict=True))
     report = kf.audit(trained("plain"), (images, labels), **WHITE)
-    assert report.images == 10 and any(finding.text.startswith("30 of the images") for finding in report.findings)
+    assert report.images == 10 and any(finding.text.startswith("Left 30 images") for finding in report.findings)
     with pytest.raises(kf.KeyfoldError, match="trained on"):
         kf.audit(trained("plain"), small_data.train[:30], **WHITE)
 

@@ -165,6 +165,14 @@ def test_an_image_in_two_class_folders_is_an_error_that_names_both(tmp_path):
         kf.load_data(tmp_path)
 
 
+def test_a_rare_image_in_two_class_folders_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("keyfold.data.load._RARE", 1 / len(X))
+    put(folders(tmp_path, X, Y) / "dog/again.bmp", encode(X[0], "BMP"))
+    data = kf.load_test(tmp_path)
+    assert len(data.test) == len(X) - 1 and "two_classes" in data.findings
+    assert not [name for name in data.test.sources if name.endswith("again.bmp")]
+
+
 def test_images_that_differ_only_outside_the_crop_are_no_error(tmp_path):
     images = np.repeat(pictures(1, (8, 24, 3))[0], 2, 0)
     images[1, :, 0] = 0

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keyfold as kf
 from keyfold.defence import Layout
+from keyfold.serving.export import export_onnx
 
 WHITE = {"attackers": ["white_box"], "effort": "quick"}
 THREAT = kf.Linf(0.06)
@@ -305,3 +306,36 @@ def test_a_budget_that_covers_every_image_is_refused(net, test):
     for call in (lambda: kf.attack(net, *test, "l2:128"), lambda: kf.audit(net, test, "l2:128")):
         with pytest.raises(kf.KeyfoldError, match="covers every image"):
             call()
+
+
+def headed(outputs, after):
+    return Wrapped(seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, outputs))), after=after)
+
+
+@pytest.mark.parametrize("after", [lambda z: z.softmax(1), torch.sigmoid, hard], ids=["softmax", "sigmoid", "decision"])
+def test_training_takes_the_logits_behind_other_outputs(small_data, after, tmp_path):
+    options = {"threat": "linf:0.05", "epochs": 1, "seed": 0, "device": "cpu"}
+    plain, model = (kf.train(small_data, arch=headed(10, end), **options) for end in (lambda z: z, after))
+    kf.save(model, tmp_path / "model")
+    expected = plain.predict(small_data.test.images).labels
+    for one in (model, kf.load(tmp_path / "model", arch=headed(10, after))):
+        assert (one.predict(small_data.test.images).labels == expected).float().mean() > 0.97
+
+
+def test_training_keeps_a_single_sigmoid_and_exports_it(small_data, tmp_path):
+    images, labels = small_data.train
+    arch = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 1), nn.Sigmoid()))
+    model = kf.train((images, (labels > 4).long()), "plain", arch=arch, epochs=8, device="cpu")
+    assert model.members[0].network.inner[1].out_features == 1
+    assert (model.predict(images).labels == (labels > 4)).float().mean() > 0.8
+    export_onnx(model, tmp_path / "model.onnx")
+    assert torch.equal(kf.open_model(str(tmp_path / "model.onnx")).predict(images).labels, model.predict(images).labels)
+
+
+def test_adversarial_training_attacks_a_network_that_rounds_its_input(small_data):
+    def robust_accuracy(before):
+        arch = Wrapped(seeded(small_net), before=before)
+        model = kf.train(small_data, arch=arch, threat="linf:0.1", tone=False, epochs=2, seed=0, device="cpu")
+        return 1 - kf.attack(model, *small_data.test, "linf:0.1", kf.attacks.PGD(10), seed=0).success.float().mean()
+
+    assert robust_accuracy(lambda x: (x * 255).round() / 255) > robust_accuracy(lambda x: x) - 0.05

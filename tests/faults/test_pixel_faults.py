@@ -224,7 +224,9 @@ def old_digest(kind):
 
 @pytest.mark.parametrize("kind", OLD_FILES)
 def test_an_old_manifest_decodes_as_it_did(kind):
-    assert old_digest(kind) == GOLDEN[kind]
+    # Before version 13, Pillow resizes the turned image one grey level differently, in 0.3.0 too.
+    older = {"turned": "1981658934f1b008"} if int(Image.__version__.partition(".")[0]) < 13 else {}
+    assert old_digest(kind) == (GOLDEN | older)[kind]
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -89,6 +89,7 @@ def attack(
         check_outside_images([out], data, loaded)
         subject = meet(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
         classes = subject.data.classes
+        threat.check_shape(subject.data.test.images.shape[1:])
         aim = None if target is None else _class_index(target, classes)
         # Examples made with a key tell something about it.
         with output.claim(private=subject.keyed):

@@ -25,9 +25,9 @@ Threats = Annotated[
     Option("--threat", help="linf:8/255, l2:0.5 or l0:3. Repeat it for the worst case of several.", show_default=False),
 ]
 Device = Annotated[
-    str | None, Option(help="cpu, cuda or cuda:1. By default the GPU if there is one.", show_default=False)
+    str | None, Option(help="cpu, cuda, cuda:1, mps or xpu. By default the CUDA GPU, if any.", show_default=False)
 ]
-Limit = Annotated[int | None, Option(min=1, help="Take only the first so many test images.", show_default=False)]
+Limit = Annotated[int | None, Option(min=1, help="Take only so many test images.", show_default=False)]
 Size = Annotated[int | None, Option(min=1, help="Resize the images to this many pixels a side.", show_default=False)]
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.", show_default=False)

@@ -92,7 +92,7 @@ class _Tail(OperatorWatcher):
         self.saw_layers = False
 
     def _is_scores(self, tensor: Tensor) -> bool:
-        rows = tensor.ndim > 0 and len(tensor) == self.count and set(tensor.shape[2:]) <= {1}
+        rows = tensor.ndim > 0 and tensor.shape[0] == self.count and set(tensor.shape[2:]) <= {1}
         return rows and tensor.is_floating_point()
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,7 +117,7 @@ class _Tail(OperatorWatcher):
 
 
 def _traced(forward: Forward, images: Tensor) -> tuple[Tensor, _Tail]:
-    with _Tail(len(images)) as tail:
+    with _Tail(images.shape[0]) as tail:
         return forward(images), tail
 
 
@@ -157,7 +157,7 @@ def unsquashed(forward: Forward, kind: Outputs) -> Forward:
             return as_logits(forward(images), kind)
         rows, tail = _traced(forward, images)
         labels, source = labels_of(rows, kind), tail.sources.get(id(rows))
-        inner = None if source is None or source.logits is None else source.logits.reshape(len(rows), -1)
+        inner = None if source is None or source.logits is None else source.logits.reshape(rows.shape[0], -1)
         inner = None if inner is None else _widened(inner, "logits").clamp_min(_LOWEST_LOGIT)
         if kind == "decisions":
             count = max(rows.shape[1], int(labels.max()) + 1, 2 if inner is None else inner.shape[1])
@@ -168,6 +168,6 @@ def unsquashed(forward: Forward, kind: Outputs) -> Forward:
             return shown
         # What follows the logits may reorder the classes, and then they do not speak for the decision.
         agree = inner.argmax(1) == labels
-        return inner if agree.all() else torch.where(agree[:, None], inner, shown)
+        return inner if not torch.compiler.is_compiling() and agree.all() else torch.where(agree[:, None], inner, shown)
 
     return logits

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.logits import output_rows
 from keyfold.core.seeds import fenced_globals
 
 Model = Callable[..., Any]
@@ -97,8 +96,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def logits_of(output: Any, count: int) -> Tensor:
-    """Take the scores of `count` images out of whatever a model returned."""
-    return output_rows(output, count)

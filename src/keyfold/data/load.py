@@ -13,6 +13,7 @@ from torch import Tensor
 from keyfold.core.errors import DataError, require
 from keyfold.core.files import PathLike
 from keyfold.core.images import shape_text
+from keyfold.core.progress import note
 from keyfold.data.classes import is_index, resolve
 from keyfold.data.dataset import Data, Split
 from keyfold.data.decoding import DEFAULT_SIDE, decode_files, fit_arrays, resized, shape_of
@@ -22,9 +23,12 @@ from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
 from keyfold.data.readers.objects import read_object
 from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source, listed
-from keyfold.data.splitting import assign, seen_in_test, stratified_order
+from keyfold.data.splitting import LEFT_OUT, assign, seen_in_test, stratified_order
 from keyfold.data.storage import Ints, hash_images, take
 from keyfold.data.summary import note_source, note_splits
+
+# Large collections from the web nearly always hold an image or two under a second label.
+_RARE = 1 / 1000
 
 
 def load_data(
@@ -124,11 +128,13 @@ def _load(
         hashes = hash_images(images)
 
     sources = _row_names(source, Path(given).name) if named else None
-    if sources and not source.ordered:
-        _check_one_class_each(sources, hashes, labels, preprocessing)
     seen = None if trained_on is None else trained_on.cpu().numpy()
     findings = dict(source.findings)
+    misfiled = (
+        _in_two_classes(sources, hashes, labels, preprocessing, findings) if sources and not source.ordered else []
+    )
     splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
+    splits[misfiled] = LEFT_OUT
     note_splits(splits)
 
     def keeps_order(split: int, rows: Ints) -> bool:
@@ -153,15 +159,26 @@ def _load(
     return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, prepared, findings)
 
 
-def _check_one_class_each(files: Sequence[str], hashes: Ints, labels: Ints, preprocessing: Preprocessing) -> None:
-    """Refuse an image that is filed under two classes. Files that only the crop or a small size made equal may stay."""
+def _in_two_classes(
+    files: Sequence[str], hashes: Ints, labels: Ints, preprocessing: Preprocessing, findings: dict[str, str]
+) -> list[int]:
+    """Return the rows of images that are filed under two classes, or raise `DataError` unless they are rare.
+
+    Files that only the crop or a small size made equal may stay.
+    """
     order = np.lexsort((labels, hashes))
     clashes = np.flatnonzero((hashes[order][1:] == hashes[order][:-1]) & (np.diff(labels[order]) != 0))
     whole = resized(preprocessing, (DEFAULT_SIDE, DEFAULT_SIDE))
     whole = whole.model_copy(update={"channels": 3, "resize": "squash", "crop_fraction": 1.0})
-    pairs = [(files[order[row]], files[order[row + 1]]) for row in clashes]
-    if same := [f"{one} and {other}" for one, other in pairs if whole.decode(one).equal(whole.decode(other))]:
-        raise DataError(f"the same image is in two classes: {listed(same)}; remove the file that is in the wrong one")
+    pairs = [order[row : row + 2].tolist() for row in clashes]
+    pairs = [[one, other] for one, other in pairs if whole.decode(files[one]).equal(whole.decode(files[other]))]
+    named = listed([f"{files[one]} and {files[other]}" for one, other in pairs])
+    if len(pairs) > _RARE * len(files):
+        raise DataError(f"the same image is in two classes: {named}; remove the file that is in the wrong one")
+    if pairs:
+        note(f"Left out, as the same image is in two classes: {named}.")
+        findings["two_classes"] = f"Left {2 * len(pairs):,} files out, as each is in another class too."
+    return [row for pair in pairs for row in pair]
 
 
 def _row_names(source: Source, name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """`audit`: from a model and its data to a report."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from keyfold.core.progress import note, progress
 from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import Model
 from keyfold.data import Split
+from keyfold.data.inputs import check_outside
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
 from keyfold.evaluation.report import Report
 from keyfold.evaluation.shards import Brief, ShardResult, audit_shard
@@ -72,6 +74,8 @@ def audit(
     models = dict(model) if isinstance(model, Mapping) else {_name_of(model): model}
     require(models, "at least one model is needed")
     require(isinstance(seed, int) and 0 <= seed < 2**63, f"the seed must be a whole number from 0 to 2^63, not {seed}")
+    if checkpoints is not None and isinstance(data, str | os.PathLike):
+        check_outside([checkpoints], [data])
     given = Surrogates(tuple(surrogates) if isinstance(surrogates, Sequence) else (surrogates,))
     wanted, level = attackers_named(attackers), effort_named(effort)
     if threat is None:

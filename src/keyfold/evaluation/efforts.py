@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from keyfold.core.errors import require
+from keyfold.core.errors import no_such, require
 
 ATTACKERS = {
     "white_box": "has the weights and the key",
@@ -56,7 +56,7 @@ EFFORTS = {
 
 def effort_named(name: str) -> Effort:
     """Return the effort called `name`."""
-    require(name in EFFORTS, f"there is no effort '{name}'; choose from {', '.join(EFFORTS)}")
+    require(name in EFFORTS, no_such("effort", name, EFFORTS))
     return EFFORTS[name]
 
 
@@ -68,7 +68,7 @@ def attackers_named(names: str | Sequence[str] | None) -> tuple[str, ...]:
         name.strip().lower().replace("-", "_") for name in (names.split(",") if isinstance(names, str) else names)
     }
     for name in sorted(wanted):
-        require(name in FIGURES, f"there is no attacker '{name}'; choose from {', '.join(FIGURES)}")
+        require(name in FIGURES, no_such("attacker", name, FIGURES))
     require(wanted, f"at least one attacker is needed: {', '.join(FIGURES)}")
     wanted |= set(CARRIED["without_key"]) if "without_key" in wanted else set()
     return tuple(name for name in ATTACKERS if name in wanted)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from keyfold.core.errors import require
-from keyfold.core.victim import logits_of
+from keyfold.core.logits import output_rows
 from keyfold.data import Preprocessing
 from keyfold.data.preprocessing import MAX_CHANNELS
 
@@ -73,7 +73,7 @@ class Standardised(nn.Module):
         self.network = network
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.network(self.keyfold_input(images)), images.shape[0])
+        return output_rows(self.network(self.keyfold_input(images)), images.shape[0])
 
 
 def saved_statistics(weights: Path) -> Statistics | None:

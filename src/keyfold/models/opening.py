@@ -11,7 +11,7 @@ from keyfold.core.devices import Device, choose_device
 from keyfold.core.errors import ModelError, require
 from keyfold.core.files import PathLike
 from keyfold.core.seeds import fenced_globals
-from keyfold.core.victim import Model, Response
+from keyfold.core.victim import Model, Response, set_evaluation
 from keyfold.data import Preprocessing
 from keyfold.data.decoding import resized
 from keyfold.models.architecture import NETWORKS, is_architecture, named_architecture
@@ -76,7 +76,8 @@ def open_model(
             # A factory's `shape` includes the number of channels, which only the data can tell.
             found = architecture.find((3, *sides) if sides and spec.startswith(("timm:", "hf:")) else None)
         preprocessing = found.preprocessing and resized(found.preprocessing, sides)
-        model = architecture.wrap(found).to(choose_device(device)).eval()
+        model = architecture.wrap(found).to(choose_device(device))
+        set_evaluation(model)
         return Opened(model, f"{spec} ({Path(weights).name})" if weights else spec, preprocessing, found.classes)
     if spec and path.is_dir():
         _refuse(spec, "is a bundle, which holds its normalisation", mean=mean, std=std)

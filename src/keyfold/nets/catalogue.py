@@ -9,8 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.errors import ModelError, SettingError
-from keyfold.core.victim import logits_of
+from keyfold.core.errors import ModelError, SettingError, no_such
+from keyfold.core.logits import Outputs, output_rows, unsquashed
+from keyfold.core.oracle import SAMPLE, consult
+from keyfold.core.seeds import fenced_globals
 from keyfold.nets.classic import POOL, resnet18, stack
 from keyfold.nets.compact import compact
 from keyfold.nets.heads import fit_head
@@ -52,6 +54,8 @@ class Architecture:
 
     name: str
     source: Factory
+    outputs: Outputs = "logits"
+    """What its networks return. Training takes the logits behind anything else."""
 
     @property
     def built_in(self) -> bool:
@@ -66,7 +70,7 @@ def architecture_for(arch: "str | Factory | Architecture") -> Architecture:
     if isinstance(arch, str) and arch in ARCHITECTURES:
         return Architecture(arch, ARCHITECTURES[arch])
     if not callable(arch):
-        raise SettingError(f"there is no network '{arch}'; choose from {', '.join(ARCHITECTURES)}, or pass your own")
+        raise SettingError(no_such("network", arch, ARCHITECTURES) + ", or pass your own")
     if isinstance(arch, nn.Module):
         return Architecture(f"custom:{type(arch).__name__}", copy.deepcopy(arch).cpu())
     if not inspect.isclass(arch) and str(arch) != repr(arch):
@@ -77,12 +81,15 @@ def architecture_for(arch: "str | Factory | Architecture") -> Architecture:
 class _Logits(nn.Module):
     """A user's network, whatever it wraps its logits in."""
 
-    def __init__(self, inner: nn.Module) -> None:
+    def __init__(self, inner: nn.Module, outputs: Outputs) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.outputs = inner, outputs
+
+    def rows(self, images: Tensor) -> Tensor:
+        return output_rows(self.inner(images.clone(memory_format=torch.contiguous_format)), images.shape[0])
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.inner(images.clone(memory_format=torch.contiguous_format)), images.shape[0])
+        return unsquashed(self.rows, self.outputs)(images)
 
 
 def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
@@ -100,8 +107,8 @@ def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.
         made = source(shape, classes) if needed else source()
     if not isinstance(made, nn.Module):
         raise ModelError(f"the factory {architecture.name} must return an nn.Module, not {type(made).__name__}")
-    network = _Logits(made).cpu().eval()
-    fit_head(network, shape, classes, architecture.name)
+    fit_head(made.cpu(), shape, classes, architecture.name)
+    network = _Logits(made, architecture.outputs).eval()
     try:
         faster = _channels_last(copy.deepcopy(network))
         with torch.no_grad():
@@ -109,6 +116,16 @@ def build_network(architecture: Architecture, shape: Shape, classes: int) -> nn.
     except RuntimeError:  # it calls .view, which channels-last activations do not allow
         return network
     return faster
+
+
+def network_outputs(architecture: Architecture, shape: Shape, classes: int) -> Outputs:
+    """Probe a new network of a user's architecture for what it returns."""
+    if architecture.built_in:
+        return "logits"
+    with fenced_globals(0, torch.device("cpu")):
+        network, images = build_network(architecture, shape, classes), torch.rand(SAMPLE, *shape)
+    with consult(network.get_submodule("inner"), images, tune=False, gradients=False) as oracle:
+        return oracle.traits.outputs
 
 
 def _channels_last(network: nn.Module) -> nn.Module:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from keyfold.core.errors import KeyfoldError, ModelError
 from keyfold.core.images import shape_text
-from keyfold.core.victim import logits_of
+from keyfold.core.logits import find_outputs, output_rows, unsquashed
 from keyfold.nets.layers import Shape
 
 HEADS = (nn.Linear, nn.Conv2d)
@@ -39,9 +39,13 @@ def fit_head(model: nn.Module, shape: Shape, classes: int, name: str) -> None:
     """Check that `model` takes images of `shape` (C×H×W), and give it a new last layer if it needs `classes`."""
     called: list[nn.Linear | nn.Conv2d] = []
 
+    def rows(images: Tensor) -> Tensor:
+        return output_rows(model(images), len(images))
+
     def count_classes() -> int:
+        images = torch.zeros(2, *shape)
         with torch.no_grad(), blaming(f"{name} fails on images of {shape_text(shape)} (C×H×W)"):
-            return logits_of(model(torch.zeros(2, *shape)), 2).shape[1]
+            return unsquashed(rows, find_outputs(rows, images))(images).shape[1]
 
     with ExitStack() as stack:
         for layer in model.modules():
@@ -51,7 +55,7 @@ def fit_head(model: nn.Module, shape: Shape, classes: int, name: str) -> None:
         model.eval()
         if (own := count_classes()) == classes:
             return
-        if called and len(called[-1].weight) == own:
+        if called and max(2, len(called[-1].weight)) == own:
             resize_head(called[-1], classes)
             if count_classes() == classes:
                 return

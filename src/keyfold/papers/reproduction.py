@@ -95,7 +95,7 @@ def reproduce(
         paper="kda" if paper == "kda" else "dat",
         dataset=dataset,
         scale=scale if isinstance(scale, str) and settings == chosen else "custom",
-        device=torch.cuda.get_device_name(where) if where.type == "cuda" else "CPU",
+        device=torch.cuda.get_device_name(where) if where.type == "cuda" else where.type.upper(),
         settings={
             name: Setting(paper=published.get(name, "none"), ours=ours) for name, ours in settings.describe().items()
         },

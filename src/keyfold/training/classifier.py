@@ -1,7 +1,7 @@
 """A trained model, with all that a bundle records about it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Classifier(Ensemble):
         seed: int = 0,
     ) -> None:
         layout, shape = recipe.layout, preprocessing.shape
+        architecture = replace(architecture, outputs=recipe.outputs)
         with fenced_globals(seed, torch.device("cpu")):
             networks = [network_for(layout, j, architecture, shape, len(classes)) for j, _ in layout.members]
             super().__init__(layout, shape, len(classes), networks, key)
@@ -115,7 +116,7 @@ class Classifier(Ensemble):
 
 def predict_in_batches(model: Model, images: Tensor, batch_size: int = 1024) -> Response:
     """Return any model's labels for N images, and its N×K logits if it shows them, on the CPU."""
-    with consult(model, images, fresh_seed(), tune=len(images) > 64) as oracle:
+    with consult(model, images, fresh_seed(), tune=len(images) > 64, gradients=False) as oracle:
         size = min(batch_size, oracle.chunk)
         parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
     scores = [part.scores.cpu() for part in parts if part.scores is not None]

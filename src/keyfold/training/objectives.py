@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from keyfold.attacks import PGD
+from keyfold.core.errors import ModelError
 from keyfold.core.losses import Goal, Loss
-from keyfold.core.oracle import Oracle
+from keyfold.core.oracle import Oracle, consult
+from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.search import Probe, Search
+from keyfold.core.seeds import generator_for
 from keyfold.core.threats import Threat
 from keyfold.core.tone import THROUGH_THE_CURVE
 from keyfold.data import Split
@@ -136,7 +139,12 @@ class Online(Objective):
         self.threats = [scaled(threat, max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
         # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
-        self.oracle.view = model.views().get(THROUGH_THE_CURVE, self.oracle.view)
+        with consult(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
+            gradient = probed.traits.gradient
+        if gradient == "none":
+            raise ModelError(f"adversarial training cannot run, as {NO_GRADIENT}")
+        views = model.views() if gradient == "own" else probed.victim.views()
+        self.oracle.view = views.get(THROUGH_THE_CURVE, next(iter(views.values())))
         self.memories = [Memory(count, model.shape, device) if settings.warm else None for _ in threats]
         self.steps = torch.tensor(settings.steps)
         self.search_type = _TradesSearch if settings.trades else Search

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from keyfold.attacks import Attack
 from keyfold.attacks.catalogue import method_named
 from keyfold.core.errors import SettingError, no_such, require
+from keyfold.core.logits import Outputs
 from keyfold.core.spec import Spec
 from keyfold.core.threats import Threat, parse_threat
 from keyfold.defence import Layout
@@ -115,6 +116,7 @@ class Recipe(Spec):
     `passes` is the number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in
     pixels, and `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged.
     After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
+    `outputs` records what a network of your own returns.
     `allow_chance` keeps even a model that has learned nothing. It changes no weight, so a bundle does not record it.
     """
 
@@ -124,6 +126,7 @@ class Recipe(Spec):
     threats: tuple[str, ...] = (DEFAULT_THREAT,)
     strength: float = Field(default=1.0, gt=0, le=2)
     arch: str = Field(default="compact", max_length=1000)
+    outputs: Outputs = "logits"
     passes: int = Field(default=4, ge=1)
     epochs: int | None = Field(default=None, ge=1)
     joint_epochs: int = Field(default=0, ge=0)

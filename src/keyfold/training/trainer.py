@@ -22,7 +22,7 @@ from keyfold.defence import Autoencoder, Channel, Ensemble, Key, Layout
 from keyfold.defence.key import as_key
 from keyfold.defence.layout import channel_key
 from keyfold.nets import Architecture, Shape, architecture_for
-from keyfold.nets.catalogue import Factory
+from keyfold.nets.catalogue import Factory, network_outputs
 from keyfold.training.chance import check_learned
 from keyfold.training.classifier import Classifier, network_for
 from keyfold.training.diverse import diverse_examples, threats_of
@@ -66,7 +66,9 @@ def plan_training(data: Any, recipe: Recipe | str = "robust", *, arch: Arch = No
     recipe.layout.check_size(shape)
     for threat in recipe.threats:
         parse_threat(threat).check_shape(shape)
-    recipe = recipe.but(arch=architecture.name).settled(len(data.train), shape, built_in=architecture.built_in)
+    architecture = replace(architecture, outputs=network_outputs(architecture, shape, len(data.classes)))
+    recipe = recipe.but(arch=architecture.name, outputs=architecture.outputs)
+    recipe = recipe.settled(len(data.train), shape, built_in=architecture.built_in)
     return Plan(data, recipe, architecture)
 
 
