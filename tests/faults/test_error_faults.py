@@ -1,6 +1,5 @@
 """Failures of the machine, of a proxy or of spelling are named in one line, and other devices and graphs work."""
 
-import os
 import pickle
 import signal
 import sys
@@ -11,12 +10,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from rigs.faults import Child, run
+from rigs.faults import Child, run, with_broken_stdout
 from rigs.models import KEY, linear, noise, untrained
 from rigs.traffic import serving
 
 import keyfold as kf
-from keyfold.cli.app import main
 from keyfold.core.devices import choose_device, gpu_bytes
 from keyfold.core.errors import ModelError, SettingError
 from keyfold.core.seeds import fenced_globals
@@ -132,20 +130,10 @@ def test_a_lack_of_memory_is_one_line(keyfold, start_folder, monkeypatch, alloca
     assert failed.status == 2 and failed.err.splitlines()[-1].startswith(f"keyfold: {cause}")
 
 
-def _with_broken_stdout(pipe, arguments):
-    if pipe:
-        reader, writer = os.pipe()
-        os.close(reader)
-    else:
-        writer = os.open("/dev/full", os.O_WRONLY)
-    os.dup2(writer, sys.stdout.fileno())
-    main(arguments)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize(("pipe", "status", "cause"), [(True, 141, "pipe was closed"), (False, 2, "No space left")])
 def test_an_output_that_cannot_be_written_is_one_line(tmp_path, pipe, status, cause):
-    child = Child(tmp_path, _with_broken_stdout, pipe, ["keygen", "new.key"]).wait()
+    child = Child(tmp_path, with_broken_stdout, pipe, ["keygen", "new.key"]).wait()
     assert (child.status, len(child.output.splitlines())) == (status, 1) and cause in child.output, child.output
 
 

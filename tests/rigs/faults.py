@@ -95,6 +95,17 @@ class Child:
         return self
 
 
+def with_broken_stdout(pipe, arguments):
+    """Run the command in a child whose output is a closed pipe, or else a full disk."""
+    if pipe:
+        reader, writer = os.pipe()
+        os.close(reader)
+    else:
+        writer = os.open("/dev/full", os.O_WRONLY)
+    os.dup2(writer, sys.stdout.fileno())
+    main(arguments)
+
+
 def start(folder, command, **harm):
     """Start `keyfold COMMAND` in `folder`."""
     return Child(folder, main, command.split(), **harm)

@@ -130,7 +130,9 @@ def assign(
             instead = "its validation images are the test set"
         elif seen.any():
             splits[~seen] = TEST
-            instead = f"the test set is what remains without the {seen.sum():,} images that the model has seen"
+            _report(
+                findings, "left_out", f"Left {seen.sum():,} images out, as the model was trained or validated on them."
+            )
         elif trained_on is not None:
             splits[:] = TEST
             note("The model was trained on none of these images, so all are test images.")
