@@ -6,7 +6,7 @@ BENCH = $(PEERS)/bin/python -m
 # The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
 DATA ?=
 
-OTHER_PRECISION = import torch; from keyfold.core.tuning import has_fast_bfloat16 as on; print(int(not on(torch.device('cpu'))))
+OTHER_PRECISION = import torch; from keyfold.core.shortcuts import has_fast_bfloat16 as on; print(int(not on(torch.device('cpu'))))
 
 .PHONY: demo test test-other-precision test-lowest lint bench gpu gpu-tables
 

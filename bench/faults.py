@@ -107,7 +107,7 @@ def reruns(count: int = 4):
 
 
 @app.command()
-def rivals(count: int = 10):
+def top_targets(count: int = 10):
     """Start two different trainings on one folder, up to half a second apart."""
     chance, refused = random.Random(0), 0
     with workplace() as (folder, models):

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from keyfold.core.checkpoints import Checkpoints
 from keyfold.core.losses import LOSSES, log_odds, margin
 from keyfold.core.search import Search
-from keyfold.core.threats import parse_threat
 from keyfold.nets.tiled import tiled
+from keyfold.support.checkpoints import Checkpoints
+from keyfold.threats import parse_threat
 from keyfold.training import Adversarial
-from keyfold.training.loop import Course, fit
+from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Online
 
 
@@ -41,14 +41,14 @@ class FreeStep(Online):
 class MixedLosses(Online):
     """Half the images are attacked with the margin, and half with cross-entropy."""
 
-    def examples(self, batch, moment):
+    def examples(self, batch, state):
         def mixed(logits, goal):
-            coin = torch.rand(len(logits), generator=moment.generator, device=logits.device) < 0.5
+            coin = torch.rand(len(logits), generator=state.generator, device=logits.device) < 0.5
             return torch.where(coin, margin(logits, goal), log_odds(logits, goal))
 
         try:
             LOSSES["ce"] = mixed
-            return super().examples(batch, moment)
+            return super().examples(batch, state)
         finally:
             LOSSES["ce"] = log_odds
 
@@ -105,7 +105,7 @@ class Diverse(Online):
 def diversify(model, data, device):
     """Tune a trained model's networks together, with the diversity loss, on a third of the images."""
     recipe = model.recipe.but(epochs=1, learning_rate=0.002)
-    course = Course(recipe, data.train[: len(data.train) // 3], data.val[:0], Checkpoints())
+    run = TrainingRun(recipe, data.train[: len(data.train) // 3], data.val[:0], Checkpoints())
     threats, device = [parse_threat(threat) for threat in recipe.threats], torch.device(device)
     objective = Diverse(model, Adversarial(steps=2, warm=False, ramp=0), threats, 0, device)
-    fit("the diversity", model, objective, course, 0, device)
+    fit("the diversity", model, objective, run, 0, device)

@@ -16,8 +16,8 @@ import keyfold as kf
 from bench import jobs
 from bench.common import THREATS, print_table, timed
 from keyfold.core.losses import Goal, lead, log_odds
-from keyfold.core.progress import show_progress
-from keyfold.core.threats import parse_threat
+from keyfold.support.progress import show_progress
+from keyfold.threats import parse_threat
 from keyfold.training import Adversarial
 
 BOTH = ["linf:0.1", "l0:3"]
@@ -67,17 +67,17 @@ def survive_among_the_tones(model, images, labels, budget, steps=50):
     """
     tone, network = model.members[0].tone, model.members[0].network
     logits = model(images)
-    standing = logits.argmax(1) == labels
-    for aim in [None, *Goal(labels).rivals(logits, 3).T]:
-        for rows in standing.nonzero()[:, 0].split(128):
+    still_robust = logits.argmax(1) == labels
+    for aim in [None, *Goal(labels).top_targets(logits, 3).T]:
+        for rows in still_robust.nonzero()[:, 0].split(128):
             low, high = (tone((images[rows] + change).clamp(0, 1)) for change in (-budget, budget))
             goal, place = Goal(labels[rows], None if aim is None else aim[rows]), torch.rand_like(low)
             for step in range(steps):
                 scores = network(low.lerp(high, place.requires_grad_()))
-                standing[rows] &= scores.argmax(1) == labels[rows]
+                still_robust[rows] &= scores.argmax(1) == labels[rows]
                 [gradient] = torch.autograd.grad((log_odds if aim is None else lead)(scores, goal).sum(), place)
                 place = (place.detach() + gradient.sign() * (1 + math.cos(math.pi * step / steps)) / 4).clamp(0, 1)
-    return standing
+    return still_robust
 
 
 def measure(name, options):
@@ -97,8 +97,8 @@ def measure(name, options):
     if check == "AutoAttack":
         from bench.audit import survive_autoattack  # only this check needs the peers
 
-        standing, seconds = timed(lambda: survive_autoattack(model, images / 255, labels, threat), options.device)
-        return {check: float(standing.float().mean()), "AutoAttack, s": seconds}
+        still_robust, seconds = timed(lambda: survive_autoattack(model, images / 255, labels, threat), options.device)
+        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds}
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
     if check == "the union":

@@ -17,8 +17,8 @@ import torch
 import typer
 
 import keyfold as kf
+from keyfold.distributed import spread
 from keyfold.models.identity import digest_of
-from keyfold.workers import spread
 from tests.rigs.faults import figures, fingerprint, run, start, succeed, write_data
 from tests.rigs.models import KEY
 

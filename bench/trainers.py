@@ -17,8 +17,8 @@ from art.estimators.classification import PyTorchClassifier
 import keyfold as kf
 from bench import jobs
 from bench.common import print_table, timed
-from keyfold.core.tone import ToneCurve
 from keyfold.defence.ensemble import Member
+from keyfold.defence.tone import ToneCurve
 from keyfold.nets import architecture_for, build_network
 
 THREAT = kf.Linf(0.1)

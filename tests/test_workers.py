@@ -13,20 +13,20 @@ import torch
 from rigs.models import KEY
 
 import keyfold as kf
-from keyfold.core.checkpoints import Checkpoints
-from keyfold.core.errors import DataError, OutputError, SettingError
-from keyfold.core.seeds import derive_seed
 from keyfold.defence import Layout
+from keyfold.distributed import parallel_map, pool
 from keyfold.models.resumable import train_bundle
+from keyfold.support.checkpoints import Checkpoints
+from keyfold.support.errors import DataError, OutputError, SettingError
+from keyfold.support.seeds import derive_seed
 from keyfold.training import Diverse, Examples, trainer
 from keyfold.training.trainer import plan_training
-from keyfold.workers import pool, spread
 
 CPU = torch.device("cpu")
 
 
 def results(work, shared, jobs):
-    return [result for _, result in sorted(spread(work, shared, jobs, CPU), key=lambda pair: pair[0])]
+    return [result for _, result in sorted(parallel_map(work, shared, jobs, CPU), key=lambda pair: pair[0])]
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_jobs_run_on_both_nodes_at_once_and_may_spread_again(nodes, tmp_path):
         checkpoints.write(f"arrived {job}", {})
         while checkpoints.read(f"arrived {1 - job}") is None:
             pass
-        inner = [value for _, value in spread(lambda a, b, _: a * b, job, [3, 4], device)]
+        inner = [value for _, value in parallel_map(lambda a, b, _: a * b, job, [3, 4], device)]
         return ray.get_runtime_context().get_node_id(), checkpoints.folder, inner
 
     places, folders, inner = zip(*results(outer, Checkpoints(tmp_path), [0, 1]), strict=True)
@@ -143,7 +143,7 @@ def test_training_outlives_its_driver_and_a_killed_worker(nodes, plan, local, tm
     store, writes, workers = Checkpoints.store, [], {}
 
     def train_member_and_tell(shared, job, device):
-        shared.course.checkpoints.store(f"pid of {job.name}", str(os.getpid()).encode())
+        shared.run.checkpoints.store(f"pid of {job.name}", str(os.getpid()).encode())
         from keyfold.training.trainer import _train_member  # The worker's own, which is not patched.
 
         return _train_member(shared, job, device)

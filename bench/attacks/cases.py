@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.attacks.peers import Peer, adv_lib, art, autoattack, foolbox, torchattacks
 from keyfold import attacks
-from keyfold.core.threats import L0, L2, Linf, Threat
+from keyfold.threats import L0, L2, Linf, Threat
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,12 @@ if TYPE_CHECKING:
     from keyfold import training as training
     from keyfold.attacks.run import AttackResult as AttackResult
     from keyfold.attacks.run import attack as attack
-    from keyfold.core.errors import KeyfoldError as KeyfoldError
-    from keyfold.core.images import REJECTED as REJECTED
-    from keyfold.core.progress import show_progress as show_progress
-    from keyfold.core.threats import L0 as L0
-    from keyfold.core.threats import L2 as L2
-    from keyfold.core.threats import Linf as Linf
     from keyfold.core.victim import Victim as Victim
     from keyfold.data import Data as Data
     from keyfold.data import load_data as load_data
     from keyfold.data import load_test as load_test
     from keyfold.defence import Key as Key
+    from keyfold.distributed import cluster as cluster
     from keyfold.evaluation.auditor import audit as audit
     from keyfold.evaluation.report import Report as Report
     from keyfold.models.architecture import open_architecture as open_architecture
@@ -30,19 +25,24 @@ if TYPE_CHECKING:
     from keyfold.models.bundle import save as save
     from keyfold.models.opening import open_model as open_model
     from keyfold.models.training import train as train
+    from keyfold.support.errors import KeyfoldError as KeyfoldError
+    from keyfold.support.images import REJECTED as REJECTED
+    from keyfold.support.progress import show_progress as show_progress
+    from keyfold.threats import L0 as L0
+    from keyfold.threats import L2 as L2
+    from keyfold.threats import Linf as Linf
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
-    from keyfold.workers import cluster as cluster
 
 __version__ = "0.3.0"
 
 # Names are imported on first use, so that `keyfold --help` does not wait for PyTorch.
 _HOMES = {
     "attacks.run": ("AttackResult", "attack"),
-    "core.errors": ("KeyfoldError",),
-    "core.images": ("REJECTED",),
-    "core.progress": ("show_progress",),
-    "core.threats": ("L0", "L2", "Linf"),
+    "support.errors": ("KeyfoldError",),
+    "support.images": ("REJECTED",),
+    "support.progress": ("show_progress",),
+    "threats": ("L0", "L2", "Linf"),
     "core.victim": ("Victim",),
     "data": ("Data", "load_data", "load_test"),
     "defence": ("Key",),
@@ -53,7 +53,7 @@ _HOMES = {
     "models.opening": ("open_model",),
     "models.training": ("train",),
     "training": ("Classifier", "Recipe"),
-    "workers": ("cluster",),
+    "distributed": ("cluster",),
 }
 _PACKAGES = ("attacks", "defence", "training")
 

@@ -12,7 +12,7 @@ import keyfold as kf
 from keyfold.attacks.catalogue import FIELDS
 from keyfold.cli.attack import attack
 from keyfold.cli.predict import as_text
-from keyfold.evaluation.examples import Examples, ExamplesFolder, Outcome
+from keyfold.evaluation.examples import AttackedImages, ExampleRow, ExamplesFolder
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_examples_made_with_a_key_are_private(keyfold, trained):
 
 def test_class_names_stay_text(tmp_path):
     images = torch.zeros(1, 3, 4, 5, dtype=torch.uint8)
-    Examples(images, images + 1, [Outcome(0, 1, -1, False, 1, 1)], ["=1+1", '$\\x$,"猫"']).save(
+    AttackedImages(images, images + 1, [ExampleRow(0, 1, -1, False, 1, 1)], ["=1+1", '$\\x$,"猫"']).save(
         ExamplesFolder(tmp_path), as_text
     )
     (row,) = table(tmp_path)

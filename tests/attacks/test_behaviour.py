@@ -25,7 +25,7 @@ class LabelsOnly(Victim):
     def respond(self, images):
         return Response(decisions(MODEL, images), None)
 
-    def views(self):
+    def gradient_paths(self):
         return {}
 
 

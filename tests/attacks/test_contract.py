@@ -13,9 +13,9 @@ from PIL import Image
 from rigs.victims import ATTACKS, DEVICES, Wrapped, decisions, network, pictures
 
 import keyfold as kf
-from keyfold.core.images import REJECTED
 from keyfold.core.oracle import Access
 from keyfold.core.victim import Response, Victim
+from keyfold.support.images import REJECTED
 
 
 class Setup:

@@ -6,7 +6,7 @@ from rigs.victims import DEVICES, decisions, network, pictures
 
 import keyfold as kf
 from keyfold.core.losses import Goal
-from keyfold.core.tuning import Survey
+from keyfold.core.shortcuts import Survey
 
 
 @pytest.mark.parametrize("device", DEVICES)

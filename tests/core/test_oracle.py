@@ -8,7 +8,7 @@ from torch import nn
 
 import keyfold as kf
 from keyfold.core.losses import Goal, log_odds
-from keyfold.core.oracle import Access, consult
+from keyfold.core.oracle import Access, open_oracle
 
 
 class Net(nn.Module):
@@ -58,7 +58,7 @@ def test_tuned_equals_naive(name, device, monkeypatch):
     points = images.clone().requires_grad_()
     logits = model(points.clone()).float()
     (gradient,) = torch.autograd.grad(log_odds(logits, goal).sum(), points)
-    with consult(model, images) as oracle:
+    with open_oracle(model, images) as oracle:
         oracle.chunk = 20
         torch.testing.assert_close(oracle.respond(images).scores, logits, rtol=1e-4, atol=1e-5)
         exact = oracle.through(oracle.view, reduce=False).gradient(images, goal, log_odds).gradient
@@ -72,7 +72,7 @@ def test_tuned_equals_naive(name, device, monkeypatch):
 def test_shortcuts_are_taken_unless_plain():
     model, seen = seeded(NETS["folded"]), []
     model.norm.register_forward_hook(lambda _, given, out: seen.append((out is given[0], out.is_contiguous())))
-    with consult(model, pictures()) as oracle:
+    with open_oracle(model, pictures()) as oracle:
         oracle.respond(pictures())
         oracle.respond(pictures(), plain=True)
     assert seen[-2:] == [(True, False), (False, True)]
@@ -81,11 +81,11 @@ def test_shortcuts_are_taken_unless_plain():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["folded", "used twice"])
 def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, device, monkeypatch):
-    monkeypatch.setattr("keyfold.core.tuning._GPU_BUSY_BYTES", 0)
+    monkeypatch.setattr("keyfold.core.shortcuts._GPU_BUSY_BYTES", 0)
     monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: True)
     model, images = seeded(NETS[name]).eval().to(device), pictures(64).to(device)
     labels = model(images).argmax(1)
-    with consult(model, images) as oracle:
+    with open_oracle(model, images) as oracle:
         assert not oracle.settles(oracle.chunk)
     reduced = kf.attack(model, images, labels, "l2", "fmn", seed=0)
     monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: False)
@@ -96,14 +96,14 @@ def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, device,
 def test_a_plain_function_leaves_its_modules_as_they_were():
     model = seeded(NETS["folded"]).train()
     before = model.norm.running_mean.clone()
-    with consult(lambda images: model(images), pictures()) as oracle:
+    with open_oracle(lambda images: model(images), pictures()) as oracle:
         scores = oracle.respond(pictures()).scores
     assert model.training and model.norm.training and torch.equal(model.norm.running_mean, before)
     torch.testing.assert_close(scores, model.eval()(pictures()))
 
 
 def test_access_is_enforced():
-    with consult(seeded(NETS["folded"]), pictures()) as oracle:
+    with open_oracle(seeded(NETS["folded"]), pictures()) as oracle:
         assert oracle.limited(Access.LABELS).limited(Access.GRADIENTS).respond(pictures()).scores is None
         with pytest.raises(kf.KeyfoldError, match="no access to gradients"):
             oracle.limited(Access.SCORES).gradient(pictures(), Goal(torch.zeros(12).long()), log_odds)
@@ -120,7 +120,7 @@ def test_access_is_enforced():
     ],
 )
 def test_a_useless_model_is_named(model, message):
-    with pytest.raises(kf.KeyfoldError, match=message), consult(model, pictures()):
+    with pytest.raises(kf.KeyfoldError, match=message), open_oracle(model, pictures()):
         pass
 
 
@@ -130,5 +130,5 @@ def test_a_class_that_is_ruled_out_hides_no_randomness():
     def masked(images):
         return model(images + 0.1 * torch.randn_like(images)).index_fill(1, torch.tensor(0), -1e9)
 
-    with consult(masked, pictures()) as oracle:
+    with open_oracle(masked, pictures()) as oracle:
         assert oracle.randomised

@@ -8,7 +8,7 @@ from torch import nn
 import keyfold as kf
 from keyfold.core.adapter import Adapter
 from keyfold.core.losses import Goal, log_odds, margin
-from keyfold.core.oracle import consult
+from keyfold.core.oracle import open_oracle
 from keyfold.core.replay import replayable
 from keyfold.defence import Custom, Layout
 from keyfold.nets.tiled import tiled
@@ -47,7 +47,7 @@ def test_only_code_that_is_known_is_replayed(trained):
 @pytest.mark.cuda
 def test_replayed_passes_equal_plain_ones(replays):
     model = network().cuda()
-    with consult(model, pictures()) as replaying, consult(Wrapped(model), pictures()) as plain:
+    with open_oracle(model, pictures()) as replaying, open_oracle(Wrapped(model), pictures()) as plain:
         results = []
         for seed in range(60):
             images = pictures((12, 40)[seed % 2], seed=seed).cuda()
@@ -92,10 +92,10 @@ def test_a_training_step_never_waits_for_the_gpu(small_data, monkeypatch, threat
 
 @pytest.mark.cuda
 def test_a_recording_outlives_the_route_that_made_it(monkeypatch, replays):
-    monkeypatch.setattr("keyfold.core.tuning._GPU_BUSY_BYTES", 0)
+    monkeypatch.setattr("keyfold.core.shortcuts._GPU_BUSY_BYTES", 0)
     model, images = network().cuda(), pictures().cuda()
     goal, gradients = Goal(decisions(model, images)), []
-    with consult(model, images) as oracle:
+    with open_oracle(model, images) as oracle:
         for _ in range(2):
             route = oracle.through(oracle.view)
             gradients += [route.gradient(images, goal, margin).gradient for _ in range(15)]

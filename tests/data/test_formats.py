@@ -25,8 +25,8 @@ from data.writers import (
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from keyfold.core.errors import DataError
 from keyfold.data import Preprocessing, load_data, read_images
+from keyfold.support.errors import DataError
 
 NUMBERS = ("0", "1", "2")
 X, Y = pictures(30)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from data.writers import cifar_files, encode, idx, parquet, pictures, put
 
-from keyfold.core.errors import KeyfoldError
 from keyfold.data import load_data
+from keyfold.support.errors import KeyfoldError
 
 ROUNDS = int(os.environ.get("KEYFOLD_FUZZ", 200))
 TOKENS = [

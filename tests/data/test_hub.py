@@ -2,8 +2,8 @@ import pytest
 from data.hub_server import mock_hub
 from data.writers import contents, expected, folders, parquet, pictures
 
-from keyfold.core.errors import DataError
 from keyfold.data import load_data
+from keyfold.support.errors import DataError
 
 X, Y = pictures(30)
 FILES = {

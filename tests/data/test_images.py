@@ -9,8 +9,8 @@ import torch
 from data.writers import NAMES, contents, encode, expected, folders, pictures, put
 from PIL import Image
 
-from keyfold.core.errors import DataError, SettingError
 from keyfold.data import Preprocessing, load_data, pixels, read_images
+from keyfold.support.errors import DataError, SettingError
 
 X, Y = pictures(12)
 COLOUR, GREY = X[0], X[0, ..., 0]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from data.writers import NAMES, contents, encode, expected, folders, pictures, put
 
-from keyfold.core.errors import DataError
 from keyfold.data import Preprocessing, Split, load_data, load_test
+from keyfold.support.errors import DataError
 
 X, Y = pictures(45)
 

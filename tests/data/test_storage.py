@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from data.writers import contents, encode, expected, folders, pictures, put
 
-from keyfold.core.errors import DataError, OutputError
 from keyfold.data import decoding, load_data, pixels, storage, workers
+from keyfold.support.errors import DataError, OutputError
 
 X, Y = pictures(45)
 

@@ -3,8 +3,8 @@ import unicodedata
 import pytest
 from data.writers import NAMES, contents, encode, expected, pictures, put
 
-from keyfold.core.errors import DataError
 from keyfold.data import load_data
+from keyfold.support.errors import DataError
 
 X, Y = pictures(6)
 FILES = ["a 1.png", "café.png", "c.png", "d.png", "e.png", "f.png"]

@@ -9,10 +9,10 @@ from defence.reference import KEY
 from torch import nn
 
 import keyfold as kf
-from keyfold.core.checkpoints import Checkpoints
 from keyfold.data import Split
+from keyfold.support.checkpoints import Checkpoints
 from keyfold.training import Diverse, Examples, Recipe, diverse
-from keyfold.training.loop import Course
+from keyfold.training.loop import TrainingRun
 
 CPU = torch.device("cpu")
 
@@ -30,8 +30,8 @@ class Picks(nn.Module):
 
 def examples_of(local, *attacks, folder=None):
     grey = Split(torch.full((60, 1, 3, 3), 0.5), torch.arange(60) % 3)
-    course = Course(Recipe(threats="linf:0.1"), grey, grey, Checkpoints(folder))
-    images, labels = diverse.diverse_examples(local, Diverse(attacks=attacks), course, 0, CPU)
+    run = TrainingRun(Recipe(threats="linf:0.1"), grey, grey, Checkpoints(folder))
+    images, labels = diverse.diverse_examples(local, Diverse(attacks=attacks), run, 0, CPU)
     return (images - 0.5).flatten(1), labels
 
 

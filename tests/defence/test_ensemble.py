@@ -9,10 +9,10 @@ import torch
 from defence.reference import KEY, SECRET, derived, uniforms
 from torch import nn
 
-from keyfold.core.errors import DataError, SettingError
-from keyfold.core.images import REJECTED
-from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Channel, Ensemble, Layout, Selection
+from keyfold.support.errors import DataError, SettingError
+from keyfold.support.images import REJECTED
+from keyfold.support.seeds import fork_rng
 
 SHAPE = (1, 2, 2)
 OPINIONS = [[1.0, 0.0, 0.9], [1.0, 0.0, 0.8], [0.0, 9.0, 8.5], [0.0, -9.0, 0.0]]
@@ -67,7 +67,7 @@ def test_the_key_fixes_a_selection_and_only_those_networks_run():
 
 def test_a_fresh_selection_is_uniform_for_each_image_and_only_those_networks_run():
     model = ensemble(torch.eye(4), selection=Selection(count=2, fresh=True), aggregation="logits")
-    with fenced_globals(0, torch.device("cpu")):
+    with fork_rng(0, torch.device("cpu")):
         drawn = model(blank(3000)) > 0
     assert [member.network.images for member in model.members] == drawn.sum(0).tolist()
     pairs = collections.Counter(map(tuple, drawn.tolist()))

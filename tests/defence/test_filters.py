@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keyfold.core.errors import ModelError, SettingError
 from keyfold.defence import Autoencoder, Custom, LocalMean, Median, Outliers
+from keyfold.support.errors import ModelError, SettingError
 
 
 def naive(images, rule):

@@ -7,9 +7,9 @@ import scipy.stats
 import torch
 from defence.reference import KEY, SECRET, derived, uniforms
 
-from keyfold.core.errors import OutputError, SecretError
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
+from keyfold.support.errors import OutputError, SecretError
 
 
 def test_golden_vectors():

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import keyfold as kf
-from keyfold.attacks.tone_jumps import ToneJumps
-from keyfold.core.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.defence import Ensemble, Layout
+from keyfold.defence.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
+from keyfold.defence.tone_jumps import ToneJumps
 from keyfold.nets import architecture_for, build_network
 from keyfold.training import RECIPES, recipe_for
 
@@ -43,7 +43,7 @@ def test_a_curve_rises_from_0_to_1_in_straight_pieces(seed):
 def test_the_view_through_the_curve_keeps_the_logits_and_the_gradients_signs():
     model = linear_model(torch.tensor([1.0, -2.0, 3.0]), 1.0, rise=10)
     images = torch.tensor([0.05, 0.21, 0.9]).view(1, 1, 1, 3).requires_grad_()
-    own, through = model(images), model.views()[THROUGH_THE_CURVE].logits(images)
+    own, through = model(images), model.gradient_paths()[THROUGH_THE_CURVE].logits(images)
     true, straight = (torch.autograd.grad(logits.diff().sum(), images)[0].flatten() for logits in (own, through))
     assert torch.equal(own, through) and torch.equal(true.sign(), straight.sign())
     torch.testing.assert_close(straight, torch.tensor([1.0, -2.0, 3.0]))

@@ -9,8 +9,8 @@ from defence.reference import KEY, SECRET
 
 import keyfold as kf
 from keyfold import defence
-from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Channel, Layout, Selection
+from keyfold.support.seeds import fork_rng
 
 TRANSFORMS = (defence.Identity(), defence.DFT(), defence.DWT(), defence.Projection(keep=0.8), defence.Learnable())
 SCRAMBLERS = (defence.Noise(), defence.Sampling(), defence.Permutation(), defence.SecretBands(), defence.SignFlips())
@@ -39,7 +39,7 @@ def train(data, layout, **changes):
 def test_every_block_trains_has_gradients_and_survives_a_bundle(few, tmp_path, name, device):
     model = train(few, LAYOUTS[name], device=device, joint_epochs=1)
     images = (few.test.images / 255).to(device).requires_grad_()
-    for view in model.views().values():
+    for view in model.gradient_paths().values():
         (gradient,) = torch.autograd.grad(view.logits(images).log_softmax(1)[:, 0].sum(), images)
         assert gradient.isfinite().all() and gradient.flatten(1).any(1).all()
 
@@ -47,7 +47,7 @@ def test_every_block_trains_has_gradients_and_survives_a_bundle(few, tmp_path, n
     loaded = kf.load(tmp_path / "model", KEY, filter=torch.sqrt, device=device)
     answers = []
     for one in (model, loaded):
-        with fenced_globals(0, images.device), torch.no_grad():
+        with fork_rng(0, images.device), torch.no_grad():
             answers.append(one.respond(images))
     torch.testing.assert_close(*answers)
     assert loaded.layout == model.layout

@@ -126,11 +126,11 @@ def test_an_interrupted_audit_goes_on_but_only_from_its_own_state(trained, small
     monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 8)
     model, calls, audit_shard = trained("plain"), [], auditor.audit_shard
 
-    def counted(brief, shard, device):
+    def counted(config, shard, device):
         calls.append(shard[0])
         if calls == [0, 8, 16]:
             raise KeyboardInterrupt
-        return audit_shard(brief, shard, device)
+        return audit_shard(config, shard, device)
 
     def shards_run(model=model, data=small_data.test, threat="linf:0.05", **changes):
         calls[:] = [None]

@@ -169,8 +169,8 @@ def test_a_rejected_clean_image_is_a_miss_and_a_rejected_example_is_a_defence():
             logits = self(points)
             return Response(torch.where(logits.diff().abs()[:, 0] < 0.3, kf.REJECTED, logits.argmax(1)), logits)
 
-        def views(self):
-            return {"logits": kf.core.victim.View(self, faithful=False)}
+        def gradient_paths(self):
+            return {"logits": kf.core.victim.GradientPath(self, faithful=False)}
 
     report = kf.audit(Cautious(), (images, labels), kf.Linf(0.03), effort="quick", **WHITE)
     accepted = margins.amax(1) >= 0.3

@@ -11,8 +11,8 @@ from data.writers import NAMES, contents, encode, expected, folders, parquet, pi
 from PIL import Image, ImageDraw, ImageEnhance
 
 import keyfold as kf
-from keyfold.core.errors import DataError, KeyfoldError
-from keyfold.core.progress import show_progress
+from keyfold.support.errors import DataError, KeyfoldError
+from keyfold.support.progress import show_progress
 
 X, Y = pictures(60)
 

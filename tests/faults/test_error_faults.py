@@ -15,13 +15,13 @@ from rigs.models import KEY, linear, noise, untrained
 from rigs.traffic import serving
 
 import keyfold as kf
-from keyfold.core.devices import choose_device, gpu_bytes
-from keyfold.core.errors import ModelError, SettingError
-from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Layout
 from keyfold.models import remote
 from keyfold.models.identity import digest_of
 from keyfold.models.opening import open_model
+from keyfold.support.devices import choose_device, gpu_bytes
+from keyfold.support.errors import ModelError, SettingError
+from keyfold.support.seeds import fork_rng
 from keyfold.training import Adversarial
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -102,10 +102,10 @@ def test_another_accelerator_is_asked_about_itself(monkeypatch, kind):
     for name, function in stand_in.items():
         if hasattr(getattr(torch, kind), name):
             monkeypatch.setattr(getattr(torch, kind), name, function)
-    monkeypatch.setattr("keyfold.core.seeds.generator_for", lambda seed, _: SimpleNamespace(get_state=lambda: seed))
+    monkeypatch.setattr("keyfold.support.seeds.generator_for", lambda seed, _: SimpleNamespace(get_state=lambda: seed))
     assert gpu_bytes(torch.device(kind, 0)) == 123
     assert choose_device(kind) == torch.device(kind, 0)
-    with fenced_globals(7, torch.device(kind, 0)):
+    with fork_rng(7, torch.device(kind, 0)):
         assert states[-1] == 7
     assert states[-1] == "before"
     with pytest.raises(SettingError, match="sees 1 GPUs"):

@@ -13,8 +13,8 @@ from data.writers import NAMES, contents, encode, expected, pictures, put
 from PIL import Image
 
 import keyfold as kf
-from keyfold.core.errors import DataError, ModelError
 from keyfold.data import Preprocessing, decoding, pixels, read_images
+from keyfold.support.errors import DataError, ModelError
 
 GREY, LABELS = pictures(40, (8, 8))
 COLOUR = pictures(40, (8, 8, 3))[0]

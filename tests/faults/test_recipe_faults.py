@@ -11,11 +11,11 @@ from torch import nn
 
 import keyfold as kf
 from keyfold.attacks import PGD
-from keyfold.core.errors import ModelError, SettingError
 from keyfold.core.oracle import Access
 from keyfold.data import Split
-from keyfold.evaluation.trial import Run
+from keyfold.evaluation.runner import Run
 from keyfold.models.manifest import read_manifest
+from keyfold.support.errors import ModelError, SettingError
 from keyfold.training import Adversarial, loop, objectives
 
 THREATS = ["linf:0.05", "l2:2", "l0:3"]
@@ -66,12 +66,12 @@ def test_a_remembered_perturbation_stays_with_its_threat(few, monkeypatch):
 def test_the_attack_of_trades_climbs_the_kl_divergence(few, monkeypatch, batch_size):
     agreement, examples = [], objectives.Online.examples
 
-    def checked(objective, batch, moment):
+    def checked(objective, batch, state):
         """One step of a whole budget from a point in the ball leaves each pixel on the side of its gradient."""
         starts, sample = [], kf.Linf.sample
         with monkeypatch.context() as patch:
             patch.setattr(kf.Linf, "sample", lambda *call: starts.append(sample(*call)) or starts[-1])
-            made = examples(objective, batch, moment)
+            made = examples(objective, batch, state)
         start = starts[0].clone().requires_grad_()
         with torch.enable_grad():
             clean = objective.model(batch.images).detach().softmax(1)

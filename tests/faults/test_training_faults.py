@@ -9,7 +9,7 @@ from rigs.faults import Child, fingerprint, run, start, succeed, write_data
 from rigs.models import untrained
 
 import keyfold as kf
-from keyfold.core.errors import BundleError
+from keyfold.support.errors import BundleError
 
 UNSEEDED = "train data.npz --recipe kda --channels 2 --arch tiny --epochs 2 --device cpu"
 TRAIN = f"{UNSEEDED} --seed 1"

@@ -10,11 +10,11 @@ from rigs.hostile import fields_of, forge, weights_of
 from rigs.models import KEY, linear, noise, untrained
 
 import keyfold as kf
-from keyfold.core.checkpoints import Checkpoints
-from keyfold.core.errors import BundleError, OutputError, SecretError
 from keyfold.defence import Channel, Layout, scramblers, transforms
 from keyfold.models import resumable
 from keyfold.models.bundle import BundleFolder
+from keyfold.support.checkpoints import Checkpoints
+from keyfold.support.errors import BundleError, OutputError, SecretError
 from keyfold.training.trainer import plan_training
 
 IMAGES = noise(8)

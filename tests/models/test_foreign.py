@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import keyfold as kf
-from keyfold.core.errors import ModelError, SettingError
 from keyfold.models.opening import open_architecture, open_model
+from keyfold.support.errors import ModelError, SettingError
 
 SOURCE = """
 from torch import nn

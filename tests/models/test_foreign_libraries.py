@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import keyfold as kf
-from keyfold.core.errors import ModelError
 from keyfold.models.opening import open_architecture, open_model
+from keyfold.support.errors import ModelError
 
 
 @pytest.fixture

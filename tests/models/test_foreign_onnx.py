@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import keyfold as kf
-from keyfold.core.errors import ModelError
 from keyfold.data import Preprocessing
 from keyfold.models.identity import digest_of
 from keyfold.models.opening import open_model
+from keyfold.support.errors import ModelError
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

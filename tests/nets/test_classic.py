@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from keyfold.core.errors import SettingError
 from keyfold.nets import ARCHITECTURES, architecture_for, build_network
+from keyfold.support.errors import SettingError
 
 GREY, COLOUR = (1, 28, 28), (3, 32, 32)
 

@@ -10,7 +10,7 @@ import keyfold as kf
 from keyfold.data import Split
 from keyfold.nets import ARCHITECTURES
 from keyfold.papers import dat, kda, published
-from keyfold.papers.lab import Lab, Trial
+from keyfold.papers.lab import AttackSetup, Lab
 from keyfold.papers.scales import dat_scales, kda_scales
 
 GREY, COLOUR = (1, 28, 28), (3, 32, 32)
@@ -50,7 +50,7 @@ def test_the_paper_scale_runs_with_only_its_lengths_cut(tmp_path):
     model = lab.train("attacked vanilla", scale.carlini.vanilla)
     for ladder in dat.ladders(dat_scales(GREY)["paper"].but(cw_steps=2)).values():
         examples = ladder[max(ladder)]
-        made = lab.attack(model, data.test, Trial(kf.core.threats.parse_threat(examples.threat), examples.attack()))
+        made = lab.attack(model, data.test, AttackSetup(kf.threats.parse_threat(examples.threat), examples.attack()))
         assert made.images.isfinite().all()
 
 

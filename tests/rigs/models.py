@@ -9,7 +9,7 @@ from keyfold.nets import architecture_for
 from keyfold.training import Classifier, Recipe
 
 KEY = Key(bytes(range(32)))
-EVERY_LENS = (
+EVERY_TRANSFORM = (
     Channel(transform=transforms.Identity(), scrambler=scramblers.Permutation()),
     Channel(transform=transforms.DCT(), scrambler=scramblers.SecretBands()),
     Channel(transform=transforms.DFT(), scrambler=scramblers.Sampling()),

@@ -8,8 +8,8 @@ from torch import nn
 
 import keyfold as kf
 from keyfold.attacks.catalogue import METHODS
-from keyfold.core.seeds import fenced_globals
-from keyfold.core.threats import NORMS
+from keyfold.support.seeds import fork_rng
+from keyfold.threats import NORMS
 from rigs.models import noise
 
 SHAPE = (3, 5, 7)
@@ -35,7 +35,7 @@ ATTACKS["onepixel-labels"] = (replace(_small(kf.attacks.OnePixel), labels_only=T
 
 def seeded(build, seed=0):
     """Return `build()`, with weights that depend on `seed` alone."""
-    with fenced_globals(seed, torch.device("cpu")):
+    with fork_rng(seed, torch.device("cpu")):
         return build()
 
 

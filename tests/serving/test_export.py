@@ -2,21 +2,21 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from rigs.models import EVERY_LENS, KEY, linear, noise, untrained
+from rigs.models import EVERY_TRANSFORM, KEY, linear, noise, untrained
 from torch import nn
 
 import keyfold as kf
 from keyfold.cli.app import main
-from keyfold.core.errors import ModelError, OutputError
 from keyfold.defence import Layout, Selection, filters
 from keyfold.models.opening import open_model
 from keyfold.serving import export
 from keyfold.serving.export import export_onnx
+from keyfold.support.errors import ModelError, OutputError
 
 SHAPE = (3, 9, 12)
 IMAGES = noise(67, SHAPE) / 255
 LAYOUTS = {
-    "every lens, learned": Layout(filter=filters.LocalMean(), channels=EVERY_LENS, aggregation="learned"),
+    "every lens, learned": Layout(filter=filters.LocalMean(), channels=EVERY_TRANSFORM, aggregation="learned"),
     "median, selection, logits": Layout.kda(
         3, filter=filters.Median(), selection=Selection(count=2), aggregation="logits"
     ),

@@ -7,10 +7,10 @@ import torch
 from rigs.models import linear, noise, untrained
 from rigs.traffic import metric, serving
 
-from keyfold.core.errors import DataError, KeyfoldError, ModelError
 from keyfold.defence import Layout
 from keyfold.models import remote
 from keyfold.models.opening import open_model
+from keyfold.support.errors import DataError, KeyfoldError, ModelError
 
 MODEL = untrained(arch=linear, crop_fraction=0.75)
 IMAGES = noise(25)
@@ -33,7 +33,12 @@ def test_the_served_model_answers_as_the_local_one_does_on_8_bit_images():
         with pytest.raises(DataError, match="1×12×12"):
             opened.model.respond(torch.zeros(1, 1, 6, 24))
     assert torch.equal(labels, MODEL.predict(IMAGES).labels)
-    assert scores is None and opened.model.views() == {} and opened.model.eight_bit and not opened.model.randomised
+    assert (
+        scores is None
+        and opened.model.gradient_paths() == {}
+        and opened.model.eight_bit
+        and not opened.model.randomised
+    )
     assert (opened.classes, opened.preprocessing) == (MODEL.classes, MODEL.preprocessing)
 
 

@@ -8,11 +8,11 @@ import torch
 from rigs.models import KEY, linear, noise, untrained
 from rigs.traffic import FORM, Mix, claiming_to_be, encoded, form, metric, post_pixels, serving
 
-from keyfold.core.errors import SettingError
 from keyfold.defence import Layout
 from keyfold.models.protocol import METADATA, PREDICT
 from keyfold.serving.app import create_app
 from keyfold.serving.server import listen, server_for
+from keyfold.support.errors import SettingError
 
 MODEL = untrained(arch=linear)
 IMAGES = noise(40)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from keyfold.data import Split
 from keyfold.training import batches
-from keyfold.training.batches import Batch, Feeder, Memory, augment
+from keyfold.training.batches import Batch, BatchLoader, PerturbationMemory, augment
 
 CPU = torch.device("cpu")
 shapes = st.tuples(st.integers(1, 3), st.integers(3, 9), st.integers(3, 9))
@@ -34,7 +34,7 @@ def test_a_stored_perturbation_stays_with_its_pixels_under_another_augmentation(
     planes, height, width = shape
     images = torch.zeros(5, planes, height + 4, width + 4)
     images[..., 2:-2, 2:-2] = torch.rand(5, *shape, generator=seeded(0))
-    memory, rows = Memory(5, images.shape[1:], CPU), torch.arange(5)
+    memory, rows = PerturbationMemory(5, images.shape[1:], CPU), torch.arange(5)
     first, places = augment(images, shift, flip, seeded(1))
     memory.store(Batch(first, rows, rows, places), first * 0.1)
     second, places = augment(images, shift, flip, seeded(2))
@@ -44,9 +44,9 @@ def test_a_stored_perturbation_stays_with_its_pixels_under_another_augmentation(
 
 
 def test_the_memory_is_one_byte_a_value_and_bounded(monkeypatch):
-    assert Memory(100, (3, 8, 8), CPU).codes.nbytes == 100 * 3 * 8 * 8
+    assert PerturbationMemory(100, (3, 8, 8), CPU).codes.nbytes == 100 * 3 * 8 * 8
     monkeypatch.setattr(batches, "_MOST_REMEMBERED", 1000)
-    memory, rows = Memory(10**9, (1, 10, 10), CPU), torch.tensor([123_456_789])
+    memory, rows = PerturbationMemory(10**9, (1, 10, 10), CPU), torch.tensor([123_456_789])
     batch = Batch(torch.zeros(1, 1, 10, 10), rows, rows)
     memory.store(batch, torch.ones(1, 1, 10, 10))
     assert memory.codes.nbytes == 1000
@@ -56,8 +56,8 @@ def test_the_memory_is_one_byte_a_value_and_bounded(monkeypatch):
 @pytest.mark.parametrize("count", [32, 37])
 def test_an_epoch_shows_no_image_twice_and_keeps_its_label(count):
     numbers = torch.arange(count)
-    feeder = Feeder(Split(numbers.to(torch.uint8).view(-1, 1, 1, 1), numbers), 8, 0, False, CPU)
-    served = list(feeder.epoch(seeded(0)))
+    loader = BatchLoader(Split(numbers.to(torch.uint8).view(-1, 1, 1, 1), numbers), 8, 0, False, CPU)
+    served = list(loader.epoch(seeded(0)))
     labels = torch.cat([batch.labels for batch in served])
     assert len(labels.unique()) == len(labels) == 32
     assert torch.equal((torch.cat([batch.images for batch in served]).flatten() * 255).round().long(), labels)

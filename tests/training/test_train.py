@@ -8,7 +8,7 @@ from torch import nn
 
 import keyfold as kf
 from keyfold.attacks import PGD
-from keyfold.core.threats import parse_threat
+from keyfold.threats import parse_threat
 from keyfold.training import RECIPES, Adversarial, Diverse, Examples, loop, objectives
 from keyfold.training.optimiser import Optimiser, orthogonalised
 

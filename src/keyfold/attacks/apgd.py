@@ -8,9 +8,9 @@ import torch
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience
-from keyfold.core.images import per_image
 from keyfold.core.losses import LOSSES, Goal, LossName, lead
 from keyfold.core.search import Search
+from keyfold.support.images import per_image
 
 _INERTIA = 0.25
 _RISING_SHARE = 0.75
@@ -36,14 +36,14 @@ class APGD(Attack):
     norms = ("linf", "l2")
 
     def run(self, search: Search) -> None:
-        aims = None if self.loss == "ce" else search.aims(self.candidates)
+        targets = None if self.loss == "ce" else search.targets(self.candidates)
         for restart in range(self.restarts):
-            for rows in search.in_turn(aims) if aims else [search.begin()]:
+            for rows in search.in_turn(targets) if targets else [search.begin()]:
                 if not len(search):
                     return
                 start = search.threat.sample(search.origin, search.generator)
                 if restart == 0 and (warm := search.start) is not None:
-                    start = torch.where(per_image(rows.turn == 0, warm), warm, start) if aims else warm
+                    start = torch.where(per_image(rows.turn == 0, warm), warm, start) if targets else warm
                 rows.point = rows.previous = rows.top_point = search.threat.project(search.origin, start)
                 self._climb(search, rows)
 

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from keyfold.core.errors import did_you_mean, require
 from keyfold.core.losses import LOSSES
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
+from keyfold.support.errors import did_you_mean, require
 
 _AT_LEAST = {"steps": 1, "restarts": 1, "queries": 1, "searches": 1, "candidates": 1, "population": 4}
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.losses import floored, margin
-from keyfold.core.search import Probe, Search
-from keyfold.core.threats import L0, TINY, feasible, l2_size
+from keyfold.core.search import GradientPass, Search
+from keyfold.support.images import per_image
+from keyfold.threats import L0, TINY, feasible, l2_size
 
 _BETAS = (0.8, 0.99)
 _MOST_TIGHTENINGS = 10
@@ -48,7 +48,7 @@ class CarliniWagner(Attack):
         gap = first.margin.abs() + 0.05 * floored(first.logits).std(1)
         {"l2": self._l2, "linf": self._linf, "l0": self._l0}[search.threat.norm](search, rows, gradient, gap)
 
-    def _descend(self, rows: SimpleNamespace, probe: Probe, penalty: Tensor, size: Tensor) -> None:
+    def _descend(self, rows: SimpleNamespace, probe: GradientPass, penalty: Tensor, size: Tensor) -> None:
         """Take one Adam step on the penalty plus the constant times the hinged margin. `size` falls over a solve."""
         gradient = penalty - per_image(rows.constant * ~probe.fooled, penalty) * probe.gradient
         rows.clock, rows.age = rows.clock + 1, rows.age + 1

@@ -5,9 +5,9 @@ from typing import Any
 
 from keyfold import attacks
 from keyfold.attacks.base import Attack
-from keyfold.core.errors import SettingError, did_you_mean, no_such, require
 from keyfold.core.oracle import Access
-from keyfold.core.threats import Threat
+from keyfold.support.errors import SettingError, did_you_mean, no_such, require
+from keyfold.threats import Threat
 
 METHODS: dict[str, type[Attack]] = {
     name.lower(): getattr(attacks, name) for name in attacks.__all__ if name != "Attack"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.losses import Goal, Loss
 from keyfold.core.search import Answer, Search
-from keyfold.core.threats import TINY, feasible
+from keyfold.support.images import per_image
+from keyfold.threats import TINY, feasible
 
 _CAUTIOUS = 3
 _BACK_OFFS = 3
@@ -47,7 +47,7 @@ class DeepFool(Attack):
                 len(search), -1
             )
             # The floor grows, so that an image stuck just short of the real decision gets across.
-            gaps = probe.loss.abs() + search.clearance(probe.logits, 1.3**step)[:, None]
+            gaps = probe.loss.abs() + search.overshoot(probe.logits, 1.3**step)[:, None]
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]
             if step < _CAUTIOUS and threat.norm == "l2":
@@ -79,6 +79,6 @@ class DeepFool(Attack):
 @cache  # A GPU replays a pass only for the same loss.
 def _leads(count: int) -> Loss:
     def leads(logits: Tensor, goal: Goal) -> Tensor:
-        return logits.gather(1, goal.rivals(logits.detach(), count)) - logits.gather(1, goal.labels[:, None])
+        return logits.gather(1, goal.top_targets(logits.detach(), count)) - logits.gather(1, goal.labels[:, None])
 
     return leads

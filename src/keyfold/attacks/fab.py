@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.losses import Goal, lead, margin
 from keyfold.core.search import Search
-from keyfold.core.threats import TINY, Threat
+from keyfold.support.images import per_image
+from keyfold.threats import TINY, Threat
 
 _LEAN = 0.1
 _OVERSHOOT = 1.05
@@ -35,14 +35,14 @@ class FAB(Attack):
 
     def run(self, search: Search) -> None:
         threat, targets = search.threat, search.goal.targets
-        for rows in search.in_turn(search.aims(self.candidates)):
+        for rows in search.in_turn(search.targets(self.candidates)):
             rows.point = search.origin
             for step in range(self.steps):
                 goal = Goal(search.goal.labels, rows.aim)
                 probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.
                 growth = torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50))
-                gap = search.clearance(probe.logits, growth) - probe.loss
+                gap = search.overshoot(probe.logits, growth) - probe.loss
                 home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)
                 here = _onto_plane(threat, rows.point, probe.gradient, gap)
                 home = _onto_plane(threat, search.origin, probe.gradient, home_gap)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.losses import log_odds, margin
-from keyfold.core.search import Probe, Search
-from keyfold.core.threats import L0, TINY, feasible, l2_size, unit
+from keyfold.core.search import GradientPass, Search
+from keyfold.support.images import per_image
+from keyfold.threats import L0, TINY, feasible, l2_size, unit
 
 _MOMENTUM = {"linf": 0.4, "l2": 0.2, "l0": 0.9}
 _OPENING = 0.16
@@ -69,7 +69,9 @@ class FMN(Attack):
                 return
 
     @staticmethod
-    def _radius(search: Search, radius: Tensor, size: Tensor, probe: Probe, slope: Tensor, cooling: Tensor) -> Tensor:
+    def _radius(
+        search: Search, radius: Tensor, size: Tensor, probe: GradientPass, slope: Tensor, cooling: Tensor
+    ) -> Tensor:
         """Shrink the ball after a success and widen it after a failure, faster when the boundary is far away."""
         nearest, sparse = search.nearest, search.threat.norm == "l0"
         rate = 0.001 + (0.2 if sparse else 0.08) * cooling

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
-from keyfold.core.threats import feasible, l2_size, unit
+from keyfold.support.images import per_image
+from keyfold.threats import feasible, l2_size, unit
 
 _START_TRIES = 100
 _IMAGE_TRIES = 12
@@ -105,7 +105,7 @@ class HopSkipJump(Attack):
     @staticmethod
     def _normal(search: Search, points: Tensor, probes: int, step: int) -> Tensor:
         """Estimate the part of the normal that is square to the change, from the answers in random directions."""
-        count, planes, height, width = points.shape
+        count, channels, height, width = points.shape
         reach = 0.1 * l2_size(points - search.origin)
         if search.eight_bit:
             reach = reach.clamp_min(math.sqrt(points[0].numel()) / 255)
@@ -117,8 +117,8 @@ class HopSkipJump(Attack):
         asked, outward = 0, unit(points - search.origin)[:, None]
         while asked < probes:
             fan = search.fan(probes - asked)
-            noise = unit(F.interpolate(search.randn(count * fan, planes, *coarse), (height, width), mode="bilinear"))
-            noise = noise.view(count, fan, planes, height, width)
+            noise = unit(F.interpolate(search.randn(count * fan, channels, *coarse), (height, width), mode="bilinear"))
+            noise = noise.view(count, fan, channels, height, width)
             # Only a turn about the origin is sought, or smooth probes would pull the change away from a rough normal.
             noise -= (noise * outward).sum((2, 3, 4), keepdim=True) * outward
             tried = (points[:, None] + per_image(reach, noise) * noise).clamp_(0, 1)

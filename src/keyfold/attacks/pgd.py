@@ -9,10 +9,10 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience
-from keyfold.core.images import per_image
 from keyfold.core.losses import LOSSES, LossName
 from keyfold.core.search import Search
-from keyfold.core.threats import L0, TINY
+from keyfold.support.images import per_image
+from keyfold.threats import L0, TINY
 
 _PATIENCE = Patience(window=2, reserve=0.15)
 _SPARSE_MOMENTUM = 0.9

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience
-from keyfold.core.images import per_image
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
-from keyfold.core.threats import l2_size, unit
+from keyfold.support.images import per_image
+from keyfold.threats import l2_size, unit
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
@@ -80,7 +80,7 @@ def _bumps(search: Search, window: tuple[Tensor, Tensor], side: int) -> Tensor:
     for offset, split in zip(window, (kind < 0.2, kind > 0.5), strict=True):
         wave = ((offset + 0.5) * ((1 + (split & (side > 1))) * (math.pi / side))).sin()
         profiles.append(wave * wave.abs() * ((offset >= 0) & (offset < side)))
-    return _unit_planes(profiles[0] * profiles[1])
+    return _unit_channels(profiles[0] * profiles[1])
 
 
 @dataclass(frozen=True)
@@ -95,24 +95,24 @@ class Square(_RandomSearch):
     norms = ("linf", "l2")
 
     def _first(self, search: Search) -> Tensor:
-        count, planes, height, width = search.origin.shape
+        count, channels, height, width = search.origin.shape
         radius = search.threat.radius
         if search.start is not None:
             change = search.start - search.origin
             return radius * (change.sign() if search.threat.norm == "linf" else unit(change))
         if search.threat.norm == "linf":
-            return radius * _signs(search, count, planes, 1, width).expand(-1, -1, height, -1)
+            return radius * _signs(search, count, channels, 1, width).expand(-1, -1, height, -1)
         side = max(1, min(height, width) // 5)
         down, across = (torch.arange(length, device=search.origin.device) for length in (height, width))
-        tiles = _signs(search, count, planes, height // side + 1, width // side + 1)
+        tiles = _signs(search, count, channels, height // side + 1, width // side + 1)
         pattern = _bumps(search, ((down % side).view(1, 1, -1, 1), (across % side).view(1, 1, 1, -1)), side)
         return radius * unit(pattern * tiles[:, :, down // side][:, :, :, across // side])
 
     def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
-        count, planes, height, width = state.shape
+        count, channels, height, width = state.shape
         least, shrink = (1, 2.0) if search.threat.norm == "linf" else (3, 1.75)
         side = min(height, width, max(least, round(math.sqrt(0.8 / shrink**halvings * height * width))))
-        window, signs = _window(search, side), _signs(search, count, planes, 1, 1)
+        window, signs = _window(search, side), _signs(search, count, channels, 1, 1)
         inside = _covers(window, side)
         if search.threat.norm == "linf":
             colour = search.threat.radius * signs
@@ -123,29 +123,29 @@ class Square(_RandomSearch):
         state = self._render(search, state) - search.origin
         held = state * inside
         rest = (state - held) * (1 - 0.3 * _covers(_window(search, side), side))
-        before = _plane_lengths(state).square()
-        spare = (search.threat.radius**2 - before.sum(1, keepdim=True)) / planes
-        mass = (before - _plane_lengths(rest).square() + spare).clamp_min(0)
-        patch = _unit_planes(held).addcmul_(signs, _bumps(search, window, side), value=0.7)
-        return rest.addcmul_(_unit_planes(patch), mass.sqrt())
+        before = _channel_lengths(state).square()
+        spare = (search.threat.radius**2 - before.sum(1, keepdim=True)) / channels
+        mass = (before - _channel_lengths(rest).square() + spare).clamp_min(0)
+        patch = _unit_channels(held).addcmul_(signs, _bumps(search, window, side), value=0.7)
+        return rest.addcmul_(_unit_channels(patch), mass.sqrt())
 
     def _render(self, search: Search, state: Tensor) -> Tensor:
         return (search.origin + state).clamp_(0, 1)
 
 
-def _plane_lengths(values: Tensor) -> Tensor:
+def _channel_lengths(values: Tensor) -> Tensor:
     return l2_size(values.flatten(0, 1)).view(*values.shape[:2], 1, 1)
 
 
-def _unit_planes(values: Tensor) -> Tensor:
-    return values / _plane_lengths(values).clamp_min(1e-15)
+def _unit_channels(values: Tensor) -> Tensor:
+    return values / _channel_lengths(values).clamp_min(1e-15)
 
 
 def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
     """Set pixels of …×C×H×W images: `places` (…×P) index the H·W pixels, and `colours` are …×P×C."""
-    planes = origin.shape[-3]
+    channels = origin.shape[-3]
     canvas = origin.flatten(-2).expand(*places.shape[:-1], -1, -1)
-    index = places.unsqueeze(-2).expand(*places.shape[:-1], planes, -1)
+    index = places.unsqueeze(-2).expand(*places.shape[:-1], channels, -1)
     return torch.unflatten(canvas.scatter(-1, index, colours.transpose(-1, -2)), -1, origin.shape[-2:])
 
 
@@ -164,11 +164,11 @@ class SparseRS(_RandomSearch):
 
     def _drawn(self, search: Search, pixels: int) -> Tensor:
         """Return N×`pixels` rows of a place followed by a colour."""
-        count, planes, height, width = search.origin.shape
+        count, channels, height, width = search.origin.shape
         places = search.randint(height * width, count, pixels)
-        present = search.origin.flatten(2).gather(2, places[:, None].expand(-1, planes, -1)).transpose(1, 2)
+        present = search.origin.flatten(2).gather(2, places[:, None].expand(-1, channels, -1)).transpose(1, 2)
         # An extreme is drawn as often as it is far from the pixel, so no query repaints black with black.
-        colours = search.rand(count, pixels, planes) >= (present if planes == 1 else 0.25 + present / 2)
+        colours = search.rand(count, pixels, channels) >= (present if channels == 1 else 0.25 + present / 2)
         return torch.cat([places[..., None], colours], 2)
 
     def _first(self, search: Search) -> Tensor:

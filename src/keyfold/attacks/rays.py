@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from keyfold.attacks.base import Attack
-from keyfold.core.images import per_image
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
+from keyfold.support.images import per_image
 
 _TOLERANCE = 5e-4
 

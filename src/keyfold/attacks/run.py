@@ -9,17 +9,17 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.catalogue import check_fit, default_method, method_named
-from keyfold.attacks.tone_jumps import past_the_flats
-from keyfold.core.errors import DataError, ModelError, require
-from keyfold.core.images import check_images, check_labels, to_float
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import Access, Oracle, consult
+from keyfold.core.oracle import Access, Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
-from keyfold.core.progress import progress
 from keyfold.core.search import Search
-from keyfold.core.seeds import derive_seed, fresh_seed, generator_for, seed_globals
-from keyfold.core.threats import Threat, parse_threat
 from keyfold.core.victim import Model
+from keyfold.defence.tone_jumps import past_the_flats
+from keyfold.support.errors import DataError, ModelError, require
+from keyfold.support.images import check_images, check_labels, to_float
+from keyfold.support.progress import progress
+from keyfold.support.seeds import derive_seed, fresh_seed, generator_for, seed_globals
+from keyfold.threats import Threat, parse_threat
 
 _WORTH_TUNING = 16
 # The probe's search for randomness takes about 1% of the attack's own passes.
@@ -90,7 +90,7 @@ def attack(
         "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
         "gradients": method.access == Access.GRADIENTS,
     }
-    with consult(model, images, seed, reduce=reduce, **options) as oracle:
+    with open_oracle(model, images, seed, reduce=reduce, **options) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)
         if target is not None:
             target = torch.as_tensor(target)

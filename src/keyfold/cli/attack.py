@@ -9,10 +9,10 @@ from typer import Context, Option
 from keyfold.cli import options
 from keyfold.cli.audit import load_for
 from keyfold.cli.predict import as_text
-from keyfold.core.errors import require
+from keyfold.support.errors import require
 
 if TYPE_CHECKING:
-    from keyfold.evaluation.examples import Outcome
+    from keyfold.evaluation.examples import ExampleRow
 
 _METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, onepixel, square, sparse-rs, rays or hopskipjump"
 
@@ -62,14 +62,14 @@ def attack(
 ) -> None:
     """Make adversarial examples with one attack, and save them as PNG files."""
     from keyfold.attacks.catalogue import FIELDS, check_fit, default_method, method_named
-    from keyfold.core.devices import choose_device
     from keyfold.core.oracle import Access
-    from keyfold.core.progress import show_progress
-    from keyfold.core.threats import parse_threat
     from keyfold.data.inputs import check_outside, check_outside_images
     from keyfold.evaluation.examples import PICTURE, TABLE, ExamplesFolder, make_examples
-    from keyfold.evaluation.subject import meet
+    from keyfold.evaluation.model_info import prepare_audit
     from keyfold.models.opening import open_model
+    from keyfold.support.devices import choose_device
+    from keyfold.support.progress import show_progress
+    from keyfold.threats import parse_threat
     from keyfold.training import Classifier
 
     choose_device(device)
@@ -87,7 +87,7 @@ def attack(
         check_fit(chosen, threat, Access.GRADIENTS, targeted=target is not None)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
-        subject = meet(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
+        subject = prepare_audit(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
         classes = subject.data.classes
         threat.check_shape(subject.data.test.images.shape[1:])
         aim = None if target is None else _class_index(target, classes)
@@ -106,7 +106,7 @@ def _class_index(name: str, classes: tuple[str, ...]) -> int:
     return known[name]
 
 
-def _summary(outcomes: list["Outcome"]) -> str:
+def _summary(outcomes: list["ExampleRow"]) -> str:
     already = sum(one.success and not one.distance for one in outcomes)
     distances = [one.distance for one in outcomes if one.success and one.distance]
     before = sum(one.before == one.label for one in outcomes) / len(outcomes)

@@ -46,19 +46,19 @@ def audit(
     std: options.Std = None,
 ) -> None:
     """Measure how much accuracy survives each attacker, for one model or several side by side."""
-    from keyfold.core.checkpoints import discard_checkpoints
-    from keyfold.core.devices import choose_device
-    from keyfold.core.errors import require
-    from keyfold.core.progress import show_progress
     from keyfold.data.inputs import check_outside, check_outside_images
+    from keyfold.distributed import cluster
     from keyfold.evaluation import auditor
     from keyfold.evaluation.efforts import attackers_named, effort_named
     from keyfold.evaluation.report import UNFINISHED, ReportFolder
     from keyfold.models.identity import digest_of
     from keyfold.models.opening import open_model
+    from keyfold.support.checkpoints import discard_checkpoints
+    from keyfold.support.devices import choose_device
+    from keyfold.support.errors import require
+    from keyfold.support.progress import show_progress
     from keyfold.training import Classifier
     from keyfold.training.recipe import budgeted
-    from keyfold.workers import cluster
 
     settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
     threat = threats and budgeted(threats)

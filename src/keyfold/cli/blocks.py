@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from keyfold.core.errors import require
 from keyfold.defence import Layout
+from keyfold.support.errors import require
 from keyfold.training import Diverse, Recipe
 
 

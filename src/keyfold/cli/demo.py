@@ -22,11 +22,11 @@ def demo(
 ) -> None:
     """Train four small models on the packaged Fashion-MNIST sample, audit them, and compare them. Works offline."""
     from keyfold.cli.audit import show
-    from keyfold.core.devices import choose_device
-    from keyfold.core.progress import note, show_progress
     from keyfold.data import load_data
     from keyfold.evaluation.auditor import audit
     from keyfold.evaluation.report import ReportFolder
+    from keyfold.support.devices import choose_device
+    from keyfold.support.progress import note, show_progress
     from keyfold.training import RECIPES, Diverse, train
 
     choose_device(device)

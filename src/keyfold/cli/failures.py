@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from keyfold.core.errors import KeyfoldError
+from keyfold.support.errors import KeyfoldError
 
 # A shell reports 128 plus the number of the signal: SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from keyfold.core.errors import SettingError
+from keyfold.support.errors import SettingError
 
 _MODEL_PANEL = "Opening a model"
 

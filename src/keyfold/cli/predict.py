@@ -41,11 +41,11 @@ def predict(
     std: options.Std = None,
 ) -> None:
     """Classify image files."""
-    from keyfold.core.errors import require
-    from keyfold.core.images import REJECTED
-    from keyfold.core.progress import show_progress
     from keyfold.data import read_images
     from keyfold.models.opening import open_model
+    from keyfold.support.errors import require
+    from keyfold.support.images import REJECTED
+    from keyfold.support.progress import show_progress
 
     require(not (as_json and as_csv), "choose one of --json and --csv")
     with show_progress():

@@ -28,8 +28,8 @@ def reproduce(
 ) -> None:
     """Rerun a paper's experiments, with its figures beside ours. Run it again to go on after an interruption."""
     from keyfold import papers
-    from keyfold.core.progress import show_progress
-    from keyfold.workers import cluster
+    from keyfold.distributed import cluster
+    from keyfold.support.progress import show_progress
 
     with show_progress(), cluster(ray, device):
         report = papers.reproduce(

@@ -73,18 +73,18 @@ def train(
 ) -> None:
     """Train a hardened classifier and save it as a bundle. Run it again to go on after an interruption."""
     from keyfold.cli.blocks import settings_in, with_blocks, with_examples
-    from keyfold.core.devices import choose_device
-    from keyfold.core.errors import require
-    from keyfold.core.progress import note, show_progress
     from keyfold.data.inputs import check_outside, check_outside_images
     from keyfold.defence import Key
+    from keyfold.distributed import cluster
     from keyfold.models.architecture import is_architecture
     from keyfold.models.bundle import key_path
     from keyfold.models.resumable import check_destination, train_bundle
     from keyfold.models.training import open_inputs
+    from keyfold.support.devices import choose_device
+    from keyfold.support.errors import require
+    from keyfold.support.progress import note, show_progress
     from keyfold.training import recipe_for
     from keyfold.training.trainer import plan_training
-    from keyfold.workers import cluster
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
     chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs, tone=tone)

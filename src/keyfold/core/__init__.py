@@ -1,1 +1,1 @@
-"""What every layer stands on: threats, the oracle, the search, errors and files."""
+"""A model as attacks see it, and the search that every attack runs on."""

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from keyfold.core.bpda import Forward, bpda
-from keyfold.core.errors import KeyfoldError, ModelError
-from keyfold.core.images import REJECTED
 from keyfold.core.logits import Outputs, WrongRowCount, as_logits, labels_of, output_rows, unsquashed
-from keyfold.core.victim import Model, Response, Victim, View, evaluating
+from keyfold.core.victim import GradientPath, Model, Response, Victim, evaluating
+from keyfold.support.errors import KeyfoldError, ModelError
+from keyfold.support.images import REJECTED
 
 GradientKind = Literal["own", "straight through", "past preprocessing", "none"]
 
@@ -122,15 +122,15 @@ class Adapter(Victim):
         assert labels is not None
         return Response(labels, scores)
 
-    def views(self, gradient: GradientKind | None = None) -> dict[str, View]:
+    def gradient_paths(self, gradient: GradientKind | None = None) -> dict[str, GradientPath]:
         """Return the gradient paths of the victims inside, or else the model's one, with the `gradient` that works."""
-        inner = {victim: victim.views() for victim in self.victims}
+        inner = {victim: victim.gradient_paths() for victim in self.victims}
         if not all(inner.values()):
             return {}
         names = dict.fromkeys(name for paths in inner.values() for name in paths) or ["logits"]
         return {name: self._path(name, inner, gradient or self.traits.gradient) for name in names}
 
-    def _path(self, name: str, inner: dict[Victim, dict[str, View]], gradient: GradientKind) -> View:
+    def _path(self, name: str, inner: dict[Victim, dict[str, GradientPath]], gradient: GradientKind) -> GradientPath:
         chosen = {victim: paths.get(name, next(iter(paths.values()))) for victim, paths in inner.items()}
         rows = partial(self._call, lambda victim, images: chosen[victim].logits(images))
         logits = unsquashed(rows, self.traits.outputs)
@@ -143,7 +143,7 @@ class Adapter(Victim):
             return joined
 
         same_signs = isinstance(self.model, Victim) and chosen[self.model].same_signs
-        return View(batched, all(path.faithful for path in chosen.values()), same_signs)
+        return GradientPath(batched, all(path.faithful for path in chosen.values()), same_signs)
 
     def _in_batches(self, work: Callable[[Tensor], Rows], images: Tensor) -> Rows:
         count, size = len(images), self.traits.batch_size

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from keyfold.core.bpda import Forward
 from keyfold.core.dispatch import LAYERS, OperatorWatcher, operator_name, tensors_in
-from keyfold.core.errors import ModelError
-from keyfold.core.images import shape_text
+from keyfold.support.errors import ModelError
+from keyfold.support.images import shape_text
 
 Outputs = Literal["logits", "probabilities", "squashed", "decisions"]
 """`squashed` scores come from logits through some other function that can saturate, such as tanh or log(softmax)."""

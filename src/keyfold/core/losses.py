@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from keyfold.core.images import REJECTED
+from keyfold.support.images import REJECTED
 
 _RULED_OUT = 50
 
@@ -52,7 +52,7 @@ class Goal:
             return _pick(logits, self.labels) - _without(logits, self.labels).amax(1)
         return _without(logits, self.targets).amax(1) - _pick(logits, self.targets)
 
-    def rivals(self, logits: Tensor, count: int) -> Tensor:
+    def top_targets(self, logits: Tensor, count: int) -> Tensor:
         """Return the classes that stand next in the way, highest first: N×`count`, fewer if K is small."""
         held = self.labels if self.targets is None else self.targets
         return _without(logits, held).topk(min(count, logits.shape[1] - 1), dim=1).indices

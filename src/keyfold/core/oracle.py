@@ -12,27 +12,27 @@ from torch import Tensor
 
 from keyfold.core.adapter import Adapter, ModelTraits
 from keyfold.core.bpda import Forward
-from keyfold.core.errors import ModelError
-from keyfold.core.images import to_float
 from keyfold.core.losses import Goal, Loss
 from keyfold.core.probe import blaming_the_model, probe_model, watching_generators
 from keyfold.core.replay import Replays, Work, replayable
-from keyfold.core.seeds import fenced_globals
-from keyfold.core.tuning import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
-from keyfold.core.victim import Model, Response, Victim, View
+from keyfold.core.shortcuts import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
+from keyfold.core.victim import GradientPath, Model, Response, Victim
+from keyfold.support.errors import ModelError
+from keyfold.support.images import to_float
+from keyfold.support.seeds import fork_rng
 
 SAMPLE = 4
 """How many images the oracle studies a model on."""
 
-GRADIENT_DRAWS = 8
+EOT_SAMPLES = 8
 """Over how many draws the gradient of a randomised view is averaged."""
 
 VERDICT_DRAWS = 20
 """On how many fresh draws a randomised model is judged."""
 
 _CLOSE = 0.04
-_BLUR = 0.02
-_REHEARSALS = 12
+_BFLOAT16_ERROR = 0.02
+_WARM_UP_PASSES = 12
 
 
 class Access(enum.IntEnum):
@@ -54,16 +54,16 @@ class Gradient(NamedTuple):
 class Oracle:
     """Runs a victim in chunks, enforces the attacker's access and averages over the victim's randomness.
 
-    Get one from `consult`. Made directly, it runs the victim as it stands, which suits a model in training.
+    Get one from `open_oracle`. Made directly, it runs the victim as it stands, which suits a model in training.
     """
 
     def __init__(self, victim: Victim, device: torch.device, traits: ModelTraits | None = None) -> None:
         self.victim, self.device = victim, device
         self.traits = traits or ModelTraits(randomised=victim.randomised)
-        self.view = next(iter(victim.views().values()), None)
-        self.access = Access.GRADIENTS if self.view else Access.SCORES if self.shows_scores else Access.LABELS
+        self.path = next(iter(victim.gradient_paths().values()), None)
+        self.access = Access.GRADIENTS if self.path else Access.SCORES if self.shows_scores else Access.LABELS
         self.classes, self.randomised = self.traits.classes, self.traits.randomised
-        self.draws = 1
+        self.eot_samples = 1
         self.chunk, self._busy = 1 << 30, 0
         self._exact: AbstractContextManager[object] = nullcontext()
         self._reduced: Shortcuts | None = None
@@ -82,11 +82,11 @@ class Oracle:
 
     def settles(self, count: int) -> bool:
         """Tell whether the logits that come with the gradient of `count` images settle the decision."""
-        return self.view is not None and self.view.faithful and not (self._reduction(count) or self.randomised)
+        return self.path is not None and self.path.faithful and not (self._reduction(count) or self.randomised)
 
-    def blur(self, logits: Tensor) -> Tensor | float:
+    def bfloat16_error(self, logits: Tensor) -> Tensor | float:
         """Return how far bfloat16 may have moved the margins of N×K logits that came with a gradient."""
-        return _BLUR * logits.std(1) if self._reduction(len(logits)) else 0.0
+        return _BFLOAT16_ERROR * logits.std(1) if self._reduction(len(logits)) else 0.0
 
     def tune(self, sample: Tensor, *, shortcuts: bool, reduce: bool, gradients: bool) -> None:
         """Size the passes on a few images, and with `shortcuts` keep the speed-ups that the model bears."""
@@ -103,11 +103,11 @@ class Oracle:
                 if self._matches(self._scores, mode, expected, tolerance, backward=gradients):
                     self._exact = mode
                     break
-        if self.view:
-            self._adopt(self.view, reduce=shortcuts and reduce and gradients)
+        if self.path:
+            self._adopt(self.path, reduce=shortcuts and reduce and gradients)
         ordinary = self.traits == ModelTraits(classes=self.classes, batch_size=len(sample))
         if shortcuts and sample.is_cuda and ordinary and replayable(self.victim):
-            self._replays = Replays(_REHEARSALS)
+            self._replays = Replays(_WARM_UP_PASSES)
 
     def _scores(self, images: Tensor) -> Tensor:
         scores = self.victim.respond(images).scores
@@ -130,28 +130,28 @@ class Oracle:
         return agrees(shortened, self._sample, expected, tolerance)
 
     def _same_draw(self) -> AbstractContextManager[None]:
-        return fenced_globals(0, self.device) if self.randomised else nullcontext()
+        return fork_rng(0, self.device) if self.randomised else nullcontext()
 
-    def _adopt(self, view: View, *, reduce: bool) -> None:
-        self.view, self._reduced = view, None
+    def _adopt(self, path: GradientPath, *, reduce: bool) -> None:
+        self.path, self._reduced = path, None
         reduce = reduce and self.traits.gradient == "own" and has_fast_bfloat16(self.device)
         reduce = reduce and isinstance(self._exact, Shortcuts)
         if not (reduce or self.randomised):
             return
         with torch.no_grad(), self._same_draw(), watching_generators(self.victim, self.device) as drew:
-            expected = view.logits(self._sample)
+            expected = path.logits(self._sample)
         if self.randomised:
             # Only a path that is not the model itself can have averaged the randomness out.
-            averaged = not (view.faithful or drew) and agrees(view.logits, self._sample, expected, SAME)
-            self.draws = 1 if averaged else GRADIENT_DRAWS
+            averaged = not (path.faithful or drew) and agrees(path.logits, self._sample, expected, SAME)
+            self.eot_samples = 1 if averaged else EOT_SAMPLES
         if reduce and isinstance(self._exact, Shortcuts):
             mode = Shortcuts(self._exact.norms, reduced=True)
-            self._reduced = mode if self._matches(view.logits, mode, expected, _CLOSE, backward=True) else None
+            self._reduced = mode if self._matches(path.logits, mode, expected, _CLOSE, backward=True) else None
 
-    def through(self, view: View, *, reduce: bool = True) -> "Oracle":
-        """Return an oracle that takes gradients from `view`, in float32 unless `reduce`. The decision stays."""
+    def through(self, path: GradientPath, *, reduce: bool = True) -> "Oracle":
+        """Return an oracle that takes gradients from `path`, in float32 unless `reduce`. The decision stays."""
         other = copy(self)
-        other._adopt(view, reduce=reduce)
+        other._adopt(path, reduce=reduce)
         return other
 
     def limited(self, access: Access) -> "Oracle":
@@ -217,36 +217,40 @@ class Oracle:
 
     def logits(self, images: Tensor) -> Tensor:
         """Return the view's N×K logits, without a gradient."""
-        view = self._granted_view()
+        path = self._granted_path()
         with torch.no_grad(), self._exact:
-            return torch.cat([view.logits(images[rows])[:size] for rows, size in self._pieces(len(images))]).float()
+            return torch.cat([path.logits(images[rows])[:size] for rows, size in self._pieces(len(images))]).float()
 
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
         parts, mode = [], self._reduction(len(images)) or self._exact
         # A recording reads the mode's copies of the weights, so its name must keep the mode alive.
-        name, work = (self.view, mode, loss), partial(self._differentiate, mode, loss)
+        name, work = (self.path, mode, loss), partial(self._differentiate, mode, loss)
         # A model that was never studied is in training, where spare rows would shift its batch statistics.
         for rows, size in self._pieces(len(images), pad=len(self._sample) > 0):
             inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]
-            draws = [self._run(name, work, *inputs) for _ in range(self.draws)]
-            mean = draws[0] if self.draws == 1 else [torch.stack(part).mean(0) for part in zip(*draws, strict=True)]
+            samples = [self._run(name, work, *inputs) for _ in range(self.eot_samples)]
+            mean = (
+                samples[0]
+                if self.eot_samples == 1
+                else [torch.stack(part).mean(0) for part in zip(*samples, strict=True)]
+            )
             parts.append([part[:size] for part in mean])
         return Gradient(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
-    def _granted_view(self) -> View:
-        if self.view is None or self.access < Access.GRADIENTS:
+    def _granted_path(self) -> GradientPath:
+        if self.path is None or self.access < Access.GRADIENTS:
             raise ModelError("this attacker has no access to gradients")
-        return self.view
+        return self.path
 
     def _differentiate(
         self, mode: AbstractContextManager[object], loss: Loss, images: Tensor, *goal: Tensor
     ) -> Gradient:
-        view = self._granted_view()
+        path = self._granted_path()
         images = images.detach().requires_grad_()
         with torch.enable_grad():
             with mode:
-                logits = view.logits(images)
+                logits = path.logits(images)
             values = loss(logits.float(), Goal(*goal))
             totals = values.reshape(len(values), -1).sum(0).unbind()
             gradients = [
@@ -260,7 +264,7 @@ class Oracle:
 
 
 @contextmanager
-def consult(
+def open_oracle(
     model: Model,
     images: Tensor,
     seed: int = 0,
@@ -279,7 +283,7 @@ def consult(
     """
     sample = to_float(images[:SAMPLE])
     with torch.inference_mode(False):
-        with fenced_globals(seed, sample.device):
+        with fork_rng(seed, sample.device):
             victim = Adapter(model, sample)
         device = victim.device or images.device
         with victim.borrowed(seed, device):

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from keyfold.core.adapter import Adapter, GradientKind, ModelTraits, may_be_batch_size
 from keyfold.core.bpda import Forward
-from keyfold.core.errors import KeyfoldError, ModelError
-from keyfold.core.images import shape_text
 from keyfold.core.logits import Outputs, are_probabilities, could_be_squashed, find_outputs
 from keyfold.core.losses import Goal, log_odds
-from keyfold.core.seeds import generator_for
-from keyfold.core.tuning import SAME, agrees
+from keyfold.core.shortcuts import SAME, agrees
 from keyfold.core.victim import Victim
+from keyfold.support.errors import KeyfoldError, ModelError
+from keyfold.support.images import shape_text
+from keyfold.support.seeds import generator_for
 
 NO_GRADIENT = "the model gives no gradients, even with rounding, quantisation and no_grad passed straight through"
 
@@ -160,12 +160,12 @@ def input_gradient(logits: Forward, images: Tensor, labels: Tensor | None = None
 
 
 def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
-    if not model.views():
+    if not model.gradient_paths():
         return "none"
     # Float layers beside quantised ones give a gradient that is alive, but only a part of the whole.
     kinds = get_args(GradientKind)[any(map(_is_quantised, model.modules())) : -1]
     for kind in kinds:
-        logits = next(iter(model.views(kind).values())).logits
+        logits = next(iter(model.gradient_paths(kind).values())).logits
         if input_gradient(logits, sample).any():
             return kind  # type: ignore[no-any-return]
         noise = torch.rand(sample.shape, generator=generator_for(0)).to(sample.device)

@@ -36,14 +36,14 @@ class _Recording(NamedTuple):
 
 
 class Replays:
-    """Runs each named piece of work as it is for `rehearsals` calls, and from a recording after that.
+    """Runs each named piece of work as it is for `warm_up_calls` calls, and from a recording after that.
 
     The work must launch the same kernels on the same shapes each time, and never make the host wait for the device.
     Its Python is not run again. It may draw from `generator` and from the device's own.
     """
 
-    def __init__(self, rehearsals: int = 1, generator: torch.Generator | None = None) -> None:
-        self._rehearsals, self._generator = rehearsals, generator
+    def __init__(self, warm_up_calls: int = 1, generator: torch.Generator | None = None) -> None:
+        self._warm_up_calls, self._generator = warm_up_calls, generator
         self._calls: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -51,10 +51,10 @@ class Replays:
     def run(self, name: Hashable, work: Work, *inputs: Tensor) -> Sequence[Tensor]:
         """Return `work(*inputs)`."""
         self._calls[name] += 1
-        if self._calls[name] < self._rehearsals:
+        if self._calls[name] < self._warm_up_calls:
             return work(*inputs)
         with torch.cuda.device(inputs[0].device):
-            if self._calls[name] == self._rehearsals:
+            if self._calls[name] == self._warm_up_calls:
                 return self._warm_up(work, inputs)
             if name not in self._recordings:
                 self._recordings[name] = self._record(work, [given.clone() for given in inputs])

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from keyfold.core.images import per_image
 from keyfold.core.losses import Goal, Loss, floored
-from keyfold.core.oracle import GRADIENT_DRAWS, Oracle
-from keyfold.core.threats import Threat
+from keyfold.core.oracle import EOT_SAMPLES, Oracle
+from keyfold.support.images import per_image
+from keyfold.threats import Threat
 
 QUERY_DRAWS = 3
 """How often a query attack repeats each query to a randomised model. Every repeat counts against its budget."""
 
 
-class Probe(NamedTuple):
+class GradientPass(NamedTuple):
     """What one gradient pass shows of the N active images. The margin is negative where the view is fooled."""
 
     logits: Tensor
@@ -84,17 +84,17 @@ class Search:
         self._rows = SimpleNamespace()
         return self._rows
 
-    def in_turn(self, aims: Sequence[Tensor]) -> Iterator[SimpleNamespace]:
-        """Begin once for each of `aims`, with its classes as `aim` and its number as `turn` in the namespace.
+    def in_turn(self, targets: Sequence[Tensor]) -> Iterator[SimpleNamespace]:
+        """Begin once for each of `targets`, with its classes as `aim` and its number as `turn` in the namespace.
 
         A step on a few images costs little more than one on a few more, so several turns then run side by side.
         """
         done = 0
-        while done < len(aims) and (left := int(self._unfinished(self._everyone).sum())):
-            copies = max(1, min(len(aims) - done, self.oracle.chunk // (2 * left)))
+        while done < len(targets) and (left := int(self._unfinished(self._everyone).sum())):
+            copies = max(1, min(len(targets) - done, self.oracle.chunk // (2 * left)))
             rows = self.begin(copies)
             rows.turn = done + torch.arange(len(self), device=self.images.device) // left
-            rows.aim = torch.stack(list(aims))[rows.turn, self._index]
+            rows.aim = torch.stack(list(targets))[rows.turn, self._index]
             done += copies
             yield rows
 
@@ -123,11 +123,11 @@ class Search:
         """In a minimal search, the distance of each active image's nearest success, or infinity."""
         return self.active(self._cost)
 
-    def aims(self, count: int) -> list[Tensor]:
+    def targets(self, count: int) -> list[Tensor]:
         """Return the classes to aim the shard's images at in turn: the targets, or the `count` likeliest wrong ones."""
         if self._goal.targets is not None:
             return [self._goal.targets]
-        return list(self._goal.rivals(self.oracle.logits(self.images), count).T)
+        return list(self._goal.top_targets(self.oracle.logits(self.images), count).T)
 
     def rand(self, *shape: int) -> Tensor:
         """Return uniform numbers in [0, 1)."""
@@ -145,43 +145,45 @@ class Search:
         """Return `value` once for each active image."""
         return self.images.new_full((len(self),), value)
 
-    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> Probe:
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
         """Differentiate `loss` at `points`, towards `aim` if that is not the goal, and offer them as candidates."""
         logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
-        self._charge(self._index, self.oracle.draws)
+        self._charge(self._index, self.oracle.eot_samples)
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
-        fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.slack(logits))
+        fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.margin_tolerance(logits))
         if offer:
-            fooled = self._offer_from_view(points, fooled, margin, self.oracle.blur(logits))
-        return Probe(logits, values, gradient, margin, fooled)
+            fooled = self._offer_from_path(points, fooled, margin, self.oracle.bfloat16_error(logits))
+        return GradientPass(logits, values, gradient, margin, fooled)
 
     def _charge(self, rows: Tensor, queries: int) -> None:
         self.queries.index_add_(0, rows, torch.full_like(rows, queries))
 
-    def slack(self, logits: Tensor) -> Tensor | float:
+    def margin_tolerance(self, logits: Tensor) -> Tensor | float:
         """Return the margin by which a success must clear the boundary: more than batching or TF32 can move it."""
         if logits.is_cpu and not self.minimal:
             return 0.0
         return logits.abs().where(logits == floored(logits), 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
 
-    def clearance(self, logits: Tensor, growth: Tensor | float) -> Tensor:
+    def overshoot(self, logits: Tensor, growth: Tensor | float) -> Tensor:
         """Return how far past the boundary a step onto it should aim: the slack, and `growth` times a sliver more."""
-        return self.slack(logits) + 1e-4 * growth * floored(logits).std(1)
+        return self.margin_tolerance(logits) + 1e-4 * growth * floored(logits).std(1)
 
-    def _offer_from_view(self, points: Tensor, fooled: Tensor, margin: Tensor, blur: Tensor | float) -> Tensor:
+    def _offer_from_path(
+        self, points: Tensor, fooled: Tensor, margin: Tensor, bfloat16_error: Tensor | float
+    ) -> Tensor:
         """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
         settled = self.oracle.settles(len(points)) and not self.eight_bit
         if settled or not (self.stop_early or self.minimal):
             self._record(self._shown(points), fooled, margin)
             return fooled
         points = self._shown(points)
-        assert self.oracle.view is not None
-        if self.eight_bit or not self.oracle.view.faithful:
+        assert self.oracle.path is not None
+        if self.eight_bit or not self.oracle.path.faithful:
             doubtful = torch.ones_like(fooled)
         elif self.minimal:
             doubtful = fooled & (self.threat.size(points - self.origin) < self.nearest * 0.998)
         else:
-            doubtful = fooled | (margin < blur)
+            doubtful = fooled | (margin < bfloat16_error)
         confirmed = self._confirm(points, doubtful)
         self._record(points, confirmed, margin)
         return torch.where(doubtful, confirmed, fooled)
@@ -191,7 +193,7 @@ class Search:
         rows = doubtful.nonzero()[:, 0]
         if self.oracle.randomised:
             # One lucky draw is no break: the image stays in the search until every fresh draw is fooled.
-            for _ in range(2 * GRADIENT_DRAWS):
+            for _ in range(2 * EOT_SAMPLES):
                 if len(rows):
                     rows = rows[self._judge(points[rows], self.goal[rows]).fooled]
             confirmed[rows] = True
@@ -206,7 +208,7 @@ class Search:
             return Answer(fooled, (~fooled).float())
         margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence
         clear = -margin if self.minimal else margin.abs()
-        return Answer(fooled & (clear >= self.slack(scores)), margin)
+        return Answer(fooled & (clear >= self.margin_tolerance(scores)), margin)
 
     def _shown(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
         if not self.eight_bit:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.seeds import fenced_globals
+from keyfold.support.seeds import fork_rng
 
 Model = Callable[..., Any]
 """Any callable from N×C×H×W images in [0, 1] to N×K logits, bare or in a tuple, a dict or `.logits`."""
@@ -24,7 +24,7 @@ class Response(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class GradientPath:
     """A differentiable function from images to logits. It is `faithful` if its top class is always the decision."""
 
     logits: Callable[[Tensor], Tensor]
@@ -36,8 +36,8 @@ class View:
 class Victim(nn.Module):
     """Base of models whose decision, scores and gradients need not be one function.
 
-    By default all three come from `forward`. Override `respond` to vote, reject or hide scores, and `views` to say
-    where gradients come from, if from anywhere.
+    By default all three come from `forward`. Override `respond` to vote, reject or hide scores, and
+    `gradient_paths` to say where gradients come from.
     """
 
     randomised: bool = False
@@ -51,9 +51,9 @@ class Victim(nn.Module):
         scores = self(images)
         return Response(scores.argmax(1), scores)
 
-    def views(self) -> dict[str, View]:
+    def gradient_paths(self) -> dict[str, GradientPath]:
         """Return the differentiable views by name, the most useful first."""
-        return {"logits": View(self)}
+        return {"logits": GradientPath(self)}
 
     @property
     def device(self) -> torch.device | None:
@@ -67,7 +67,7 @@ class Victim(nn.Module):
         compiler_loaded = "torch._dynamo" in sys.modules
         with (
             torch.no_grad(),
-            fenced_globals(seed, device),
+            fork_rng(seed, device),
             evaluating(self),
             torch.compiler.set_stance("force_eager") if compiler_loaded else nullcontext(),
             torch.autocast(device.type, enabled=False),

@@ -12,11 +12,11 @@ import PIL
 from filelock import BaseFileLock, FileLock
 from numpy.typing import NDArray
 
-from keyfold.core.cache import cache_entries, mark_used, trim_cache
-from keyfold.core.files import LOCK, cache_folder, partial_beside, remove_partials, write_atomic
 from keyfold.data.preprocessing import Preprocessing
 from keyfold.data.source import Encoded
 from keyfold.data.storage import Chunk, check_room, write
+from keyfold.support.cache import cache_entries, mark_used, trim_cache
+from keyfold.support.files import LOCK, cache_folder, partial_beside, remove_partials, write_atomic
 
 _VERSION = 1  # Raise it when decoding or inference changes.
 

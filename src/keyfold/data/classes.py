@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from keyfold.core.errors import DataError
 from keyfold.data.source import TRAIN, Source, listed
 from keyfold.data.storage import Ints
+from keyfold.support.errors import DataError
 
 MAX_CLASSES = 100_000
 _MOST_OUTPUTS = 21_843  # ImageNet-21k's, the most among common models

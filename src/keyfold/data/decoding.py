@@ -14,9 +14,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from keyfold.core.errors import DataError
-from keyfold.core.images import shape_text, to_float, to_uint8
-from keyfold.core.progress import note, progress
 from keyfold.data import pixels
 from keyfold.data.cache import Cache
 from keyfold.data.pixels import Shape
@@ -27,6 +24,9 @@ from keyfold.data.workers import read_all
 from keyfold.imaging.depth import FULL_RANGES, range_text
 from keyfold.imaging.geometry import fit
 from keyfold.imaging.target import Range
+from keyfold.support.errors import DataError
+from keyfold.support.images import shape_text, to_float, to_uint8
+from keyfold.support.progress import note, progress
 
 MAX_NATIVE_SIDE = 256
 """Files that all have one size keep it, up to this many pixels a side."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from keyfold.core.errors import OutputError
-from keyfold.core.files import PathLike, cache_home
 from keyfold.data.dataset import Data
+from keyfold.support.errors import OutputError
+from keyfold.support.files import PathLike, cache_home
 
 
 def _real(path: PathLike) -> Path:

@@ -10,10 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import DataError, require
-from keyfold.core.files import PathLike
-from keyfold.core.images import shape_text
-from keyfold.core.progress import note
 from keyfold.data.classes import is_index, resolve
 from keyfold.data.dataset import Data, Split
 from keyfold.data.decoding import DEFAULT_SIDE, decode_files, fit_arrays, resized, shape_of
@@ -26,6 +22,10 @@ from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source, 
 from keyfold.data.splitting import LEFT_OUT, assign, seen_in_test, stratified_order
 from keyfold.data.storage import Ints, hash_images, take
 from keyfold.data.summary import note_source, note_splits
+from keyfold.support.errors import DataError, require
+from keyfold.support.files import PathLike
+from keyfold.support.images import shape_text
+from keyfold.support.progress import note
 
 # Large collections from the web nearly always hold an image or two under a second label.
 _RARE = 1 / 1000

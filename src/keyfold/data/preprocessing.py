@@ -10,12 +10,12 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from torch import Tensor
 
-from keyfold.core.errors import DataError
-from keyfold.core.files import PathLike
-from keyfold.core.images import shape_text
 from keyfold.data import pixels
 from keyfold.imaging.geometry import crop_box, resized_size
 from keyfold.imaging.target import Target
+from keyfold.support.errors import DataError
+from keyfold.support.files import PathLike
+from keyfold.support.images import shape_text
 
 MAX_CHANNELS = 64
 MAX_SIDE = 4096

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from keyfold.core.errors import DataError, KeyfoldError
 from keyfold.data.pixels import Item
 from keyfold.data.storage import Ints
+from keyfold.support.errors import DataError, KeyfoldError
 
 TRAIN, VAL, TEST = range(3)
 SPLIT_NAMES = ("train", "val", "test")

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from keyfold.core.progress import note
 from keyfold.data.copies import group_copies
 from keyfold.data.source import TEST, TRAIN, VAL
 from keyfold.data.storage import Ints
+from keyfold.support.progress import note
 
 TEST_SHARE, MAX_TEST = 0.2, 10_000
 VAL_SHARE, MAX_VAL = 0.1, 2_000

@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from keyfold.core.errors import OutputError
-from keyfold.core.files import cache_folder
-from keyfold.core.images import to_uint8
+from keyfold.support.errors import OutputError
+from keyfold.support.files import cache_folder
+from keyfold.support.images import to_uint8
 
 HEAP_BYTES = 256 * 2**20
 """Anything larger is memory-mapped."""

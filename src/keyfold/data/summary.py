@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keyfold.core.progress import note
 from keyfold.data.source import SPLIT_NAMES, listed
 from keyfold.data.storage import Ints
+from keyfold.support.progress import note
 
 _CLASSES_SHOWN = 20
 

@@ -14,12 +14,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, cast
 
-from keyfold.core.errors import DataError
 from keyfold.data import pixels
 from keyfold.data.pixels import Results
 from keyfold.data.source import Encoded
 from keyfold.data.storage import CHUNK_BYTES
 from keyfold.imaging.target import Target
+from keyfold.support.errors import DataError
 
 MIN_PARALLEL = 64
 """Fewer files than this are decoded in the calling process."""

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.core.bpda import straight_through
-from keyfold.core.errors import DataError
-from keyfold.core.images import REJECTED, shape_text, to_float
-from keyfold.core.seeds import query_generator
-from keyfold.core.tone import THROUGH_THE_CURVE, ToneCurve
-from keyfold.core.victim import Response, Victim, View
+from keyfold.core.victim import GradientPath, Response, Victim
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
-from keyfold.defence.filters import Custom, NoFilter, Outliers, seen_through
+from keyfold.defence.filters import Custom, NoFilter, Outliers, with_bpda
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
+from keyfold.defence.tone import THROUGH_THE_CURVE, ToneCurve
 from keyfold.nets import Shape
+from keyfold.support.errors import DataError
+from keyfold.support.images import REJECTED, shape_text, to_float
+from keyfold.support.seeds import query_generator
 
 
 class Member(nn.Module):
@@ -81,24 +81,24 @@ class Ensemble(Victim):
         logits, weight = self._outputs(images)
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
-    def views(self) -> dict[str, View]:
+    def gradient_paths(self) -> dict[str, GradientPath]:
         """Besides the aggregate: through the filter or the curve, and with the networks weighed otherwise.
 
         A view runs every network that a query could draw, which is the exact mean over the draws.
         """
         layout = self.layout
         faithful = not (self.randomised or layout.reject or layout.aggregation == "vote")
-        views = {"aggregate": View(self._view, faithful)}
+        paths = {"aggregate": GradientPath(self._view, faithful)}
         if not isinstance(layout.filter, NoFilter | Custom):
-            views["through the filter"] = View(partial(self._view, through=True), faithful)
+            paths["through the filter"] = GradientPath(partial(self._view, through=True), faithful)
         if layout.tone:
             alone = len(self._eligible) == 1 and isinstance(layout.filter, NoFilter) and not layout.noise
-            views[THROUGH_THE_CURVE] = View(partial(self._view, straight=True), faithful, same_signs=alone)
+            paths[THROUGH_THE_CURVE] = GradientPath(partial(self._view, straight=True), faithful, same_signs=alone)
         if len(self._eligible) > 1:
-            views["each channel"] = View(
+            paths["each channel"] = GradientPath(
                 partial(self._view, through=isinstance(layout.filter, Outliers), otherwise=True), False
             )
-        return views
+        return paths
 
     def _view(
         self, images: Tensor, *, through: bool = False, otherwise: bool = False, straight: bool = False
@@ -121,7 +121,7 @@ class Ensemble(Victim):
         generator = query_generator(images.device) if self.layout.noise or (draw and self.randomised) else None
         if self.layout.noise:
             images = images + images.new_empty(images.shape).normal_(0, self.layout.noise, generator=generator)
-        images = seen_through(self.filter, images) if through else self.filter(images)
+        images = with_bpda(self.filter, images) if through else self.filter(images)
         members = [self.members[index] for index in self._eligible]
         if not draw or self.training or self._drawn == len(members):
             logits = torch.stack([member(images, straight) for member in members])

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from keyfold.core.bpda import straight_through
-from keyfold.core.errors import ModelError, require
-from keyfold.core.spec import Spec
 from keyfold.nets import Shape
+from keyfold.support.errors import ModelError, require
+from keyfold.support.spec import Spec
 
 _BEYOND = 1e4
 _SWITCH_WIDTH = 0.015
@@ -89,10 +89,10 @@ class _Outliers(_Windows):
 
 
 class _Autoencoder(nn.Module):
-    def __init__(self, planes: int, width: int) -> None:
+    def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(nn.Conv2d(planes, width, 5, 2, 2), nn.SiLU())
-        self.decoder = nn.Sequential(nn.Conv2d(width, 4 * planes, 3, 1, 1), nn.PixelShuffle(2))
+        self.encoder = nn.Sequential(nn.Conv2d(channels, width, 5, 2, 2), nn.SiLU())
+        self.decoder = nn.Sequential(nn.Conv2d(width, 4 * channels, 3, 1, 1), nn.PixelShuffle(2))
 
     def forward(self, images: Tensor) -> Tensor:
         decoded: Tensor = self.decoder(self.encoder(images * 2 - 1))
@@ -113,7 +113,7 @@ class _Custom(nn.Module):
         return straight_through(filtered, images)
 
 
-def seen_through(filter: nn.Module, images: Tensor) -> Tensor:
+def with_bpda(filter: nn.Module, images: Tensor) -> Tensor:
     """Return the filtered images, with the gradient that serves an attacker best where the true one does not."""
     if isinstance(filter, _Outliers):
         return filter.softened(images)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import SecretError
-from keyfold.core.files import PathLike, write_atomic
+from keyfold.support.errors import SecretError
+from keyfold.support.files import PathLike, write_atomic
 
 _BYTES = 32
 _VERSION = 1

@@ -7,21 +7,21 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 
-from keyfold.core.errors import require
-from keyfold.core.spec import Spec
 from keyfold.defence.aggregation import AggregationName
 from keyfold.defence.filters import Custom, Filter, NoFilter, Outliers
 from keyfold.defence.key import Key
 from keyfold.defence.scramblers import Scrambler, SignFlips
 from keyfold.defence.transforms import DCT, Basis, Projection, Transform
 from keyfold.nets import Shape
+from keyfold.support.errors import require
+from keyfold.support.spec import Spec
 
 MOST_MEMBERS = 256
 LONGEST_KEYED_SIDE = 1024
 _MOST_MASK_VALUES = 1 << 24
 
 
-class Lens(nn.Module):
+class KeyedTransform(nn.Module):
     """One classifier's secret view of N×C×H×W images: transform, keyed processing, inverse transform."""
 
     def __init__(self, basis: Basis, change: nn.Module) -> None:
@@ -59,7 +59,7 @@ class Channel(Spec):
         assert channel_key is not None
         basis = self.transform.build(shape[1], shape[2], channel_key.derive("transform"))
         own = channel_key.derive("classifier", classifier)
-        return Lens(basis, self.scrambler.build(basis.size, own) if self.scrambler else nn.Identity())
+        return KeyedTransform(basis, self.scrambler.build(basis.size, own) if self.scrambler else nn.Identity())
 
 
 class Selection(Spec):

@@ -7,8 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from keyfold.core.spec import Spec
 from keyfold.defence.key import Key
+from keyfold.support.spec import Spec
 
 Size = tuple[int, int]
 

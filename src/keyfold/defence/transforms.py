@@ -10,8 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from keyfold.core.spec import Spec
 from keyfold.defence.key import Key
+from keyfold.support.spec import Spec
 
 
 class Basis(nn.Module):

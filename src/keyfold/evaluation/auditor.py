@@ -12,28 +12,28 @@ from torch import nn
 
 from keyfold.attacks.run import shard_size
 from keyfold.core.adapter import Adapter
-from keyfold.core.checkpoints import Checkpoints
-from keyfold.core.errors import DataError, require
-from keyfold.core.files import PathLike
-from keyfold.core.images import to_float
 from keyfold.core.oracle import SAMPLE
 from keyfold.core.probe import NO_GRADIENT
-from keyfold.core.progress import note, progress
-from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import Model
 from keyfold.data import Split
 from keyfold.data.inputs import check_outside
+from keyfold.distributed import parallel_map
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
+from keyfold.evaluation.model_info import ModelInfo, holds_key, prepare_audit
 from keyfold.evaluation.report import Report
-from keyfold.evaluation.shards import Brief, ShardResult, audit_shard
-from keyfold.evaluation.subject import Subject, holds_key, meet
+from keyfold.evaluation.shards import AuditConfig, ShardResult, audit_shard
 from keyfold.evaluation.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
 from keyfold.evaluation.tally import tally
 from keyfold.evaluation.white_box import LATE_SHARE
 from keyfold.models.identity import digest_of
+from keyfold.support.checkpoints import Checkpoints
+from keyfold.support.errors import DataError, require
+from keyfold.support.files import PathLike
+from keyfold.support.images import to_float
+from keyfold.support.progress import note, progress
+from keyfold.support.seeds import fork_rng
 from keyfold.training import Classifier
 from keyfold.training.recipe import Threats, budgeted
-from keyfold.workers import spread
 
 _LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
 _ORDER = ("white_box", "transfer", "label_queries", "score_queries", "without_key")
@@ -84,39 +84,39 @@ def audit(
         threat = stated
     threats = budgeted(threat)
     options: dict[str, Any] = {"limit": limit, "unlabelled": unlabelled, "allow_chance": allow_chance, "seed": seed}
-    subjects = {name: meet(each, data, **options) for name, each in models.items()}
-    for subject in subjects.values():
+    infos = {name: prepare_audit(each, data, **options) for name, each in models.items()}
+    for info in infos.values():
         for one in threats:
-            one.check_shape(subject.data.test.images.shape[1:])
-    if len({subject.data.test.hashes.numpy().tobytes() for subject in subjects.values()}) > 1:
+            one.check_shape(info.data.test.images.shape[1:])
+    if len({info.data.test.hashes.numpy().tobytes() for info in infos.values()}) > 1:
         raise DataError("these models were trained on different parts of the data, so they share no test set: give one")
     if control:
         keyed = {name: each for name, each in models.items() if isinstance(each, Classifier) and each.layout.keyed}
         require(keyed, "a control is a keyed bundle's recipe without its key, and there is no keyed bundle here")
         for name, original in keyed.items():
-            if lack := lack_of_data(original, subjects[name].data):
+            if lack := lack_of_data(original, infos[name].data):
                 raise DataError(f"a control cannot be trained: {lack}")
-            twin = models[f"{name}, no key"] = train_control(original, subjects[name].data, subjects[name].device)
-            subjects[f"{name}, no key"] = meet(twin, subjects[name].data, **options)
+            twin = models[f"{name}, no key"] = train_control(original, infos[name].data, infos[name].device)
+            infos[f"{name}, no key"] = prepare_audit(twin, infos[name].data, **options)
     reports = []
     for name, each in models.items():
-        started, subject = time.perf_counter(), subjects[name]
-        own = subject.classifier or each
-        made, lack = None, None if given.alike else lack_of_data(own, subject.data)
+        started, info = time.perf_counter(), infos[name]
+        own = info.classifier or each
+        made, lack = None, None if given.alike else lack_of_data(own, info.data)
         if "transfer" in wanted and not lack:
-            made = given if given.alike else train_surrogates(own, subject.data, threats, level, subject.device)
-            lack = lack_of_skill(each, made, subject.data)
-        not_run = _not_run(subject, wanted, lack)
+            made = given if given.alike else train_surrogates(own, info.data, threats, level, info.device)
+            lack = lack_of_skill(each, made, info.data)
+        not_run = _not_run(info, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
-        copyable = isinstance(own, Classifier) and own.seeded and not subject.keyed
+        copyable = isinstance(own, Classifier) and own.seeded and not info.keyed
         running += ["white_box"] if copyable and "transfer" in running else []
         running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
         layout = own.layout if isinstance(own, Classifier) else None
         order = tuple(attacker for attacker in _ORDER if attacker in running)
-        hidden = _unpictured(subject, given)
-        brief = Brief(each, subject.traits, threats, order, level, seed, subject.device, made, layout, hidden)
-        shards = _run_shards(name, brief, subject, checkpoints)
-        report = tally(name, brief, subject, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
+        hidden = _unpictured(info, given)
+        config = AuditConfig(each, info.traits, threats, order, level, seed, info.device, made, layout, hidden)
+        shards = _run_shards(name, config, info, checkpoints)
+        report = tally(name, config, info, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
         report.seconds = round(time.perf_counter() - started, 2)
         reports.append(report)
     reports[0].compared_with = reports[1:]
@@ -127,20 +127,20 @@ def _name_of(model: Model) -> str:
     return model.recipe.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
 
 
-def _unpictured(subject: Subject, given: Surrogates) -> tuple[str, ...]:
+def _unpictured(info: ModelInfo, given: Surrogates) -> tuple[str, ...]:
     """Return the attackers whose examples would show something of a user's key."""
-    sample = to_float(subject.data.test.images[:SAMPLE].to(subject.device))
-    with fenced_globals(0, subject.device):
+    sample = to_float(info.data.test.images[:SAMPLE].to(info.device))
+    with fork_rng(0, info.device):
         borrowed = any(holds_key(Adapter(surrogate, sample)) for surrogate in given)
-    return ("white_box",) * subject.keyed + ("transfer", "without_key") * borrowed
+    return ("white_box",) * info.keyed + ("transfer", "without_key") * borrowed
 
 
-def _not_run(subject: Subject, wanted: Sequence[str], no_transfer: str | None) -> dict[str, str]:
+def _not_run(info: ModelInfo, wanted: Sequence[str], no_transfer: str | None) -> dict[str, str]:
     """Return the wanted figures that cannot be measured, each with the reason."""
     reasons = {
-        "white_box": NO_GRADIENT if subject.traits.gradient == "none" else None,
+        "white_box": NO_GRADIENT if info.traits.gradient == "none" else None,
         "transfer": no_transfer,
-        "score_queries": "the model shows no scores" if subject.traits.outputs == "decisions" else None,
+        "score_queries": "the model shows no scores" if info.traits.outputs == "decisions" else None,
     }
     not_run = {attacker: reason for attacker in wanted if (reason := reasons.get(attacker))}
     parts = [part for part in CARRIED["without_key"] if part in ATTACKERS]
@@ -150,20 +150,20 @@ def _not_run(subject: Subject, wanted: Sequence[str], no_transfer: str | None) -
     return not_run
 
 
-def _run_shards(name: str, brief: Brief, subject: Subject, folder: PathLike | None) -> list[ShardResult]:
-    test = subject.data.test
-    size = min(_LARGEST_SHARD.get(brief.device.type, 500), shard_size(test.images, brief.device))
+def _run_shards(name: str, config: AuditConfig, info: ModelInfo, folder: PathLike | None) -> list[ShardResult]:
+    test = info.data.test
+    size = min(_LARGEST_SHARD.get(config.device.type, 500), shard_size(test.images, config.device))
     shards = {first: test[first : first + size] for first in range(0, len(test), size)}
-    results = _run_missing(name, brief, shards, _checkpoints(brief, subject, folder))
+    results = _run_missing(name, config, shards, _checkpoints(config, info, folder))
     # Masking is the model's, so where it has cost one shard much, those that saw no sign of it must escalate too.
     if any(result.doubts.get("escalated", 0) > LATE_SHARE * len(result.right) for result in results.values()):
-        brief = replace(brief, masked=True)
+        config = replace(config, masked=True)
         calm = {first: shards[first] for first, result in results.items() if "escalated" not in result.doubts}
-        results |= _run_missing(name, brief, calm, _checkpoints(brief, subject, folder)) if calm else {}
+        results |= _run_missing(name, config, calm, _checkpoints(config, info, folder)) if calm else {}
     return [results[first] for first in shards]
 
 
-def _run_missing(name: str, brief: Brief, shards: dict[int, Split], kept: Checkpoints) -> dict[int, ShardResult]:
+def _run_missing(name: str, config: AuditConfig, shards: dict[int, Split], kept: Checkpoints) -> dict[int, ShardResult]:
     results: dict[int, ShardResult] = {}
     for first in shards:
         if saved := kept.read(f"shard {first}"):
@@ -173,7 +173,7 @@ def _run_missing(name: str, brief: Brief, shards: dict[int, Split], kept: Checkp
     jobs = [shard for shard in shards.items() if shard[0] not in results]
     with progress(f"Auditing {name}", sum(map(len, shards.values()))) as advance:
         advance(sum(len(result.right) for result in results.values()))
-        for number, result in spread(audit_shard, brief, jobs, brief.device):
+        for number, result in parallel_map(audit_shard, config, jobs, config.device):
             first = jobs[number][0]
             content = bytearray(result.model_dump_json().encode())
             kept.write(f"shard {first}", {"json": torch.frombuffer(content, dtype=torch.uint8)})
@@ -182,11 +182,11 @@ def _run_missing(name: str, brief: Brief, shards: dict[int, Split], kept: Checkp
     return results
 
 
-def _checkpoints(brief: Brief, subject: Subject, folder: PathLike | None) -> Checkpoints:
+def _checkpoints(config: AuditConfig, info: ModelInfo, folder: PathLike | None) -> Checkpoints:
     """Return a place for this model, data and settings alone, or none if they cannot be told from others."""
-    others = tuple(brief.surrogates or ())
-    if folder is None or subject.identity is None or not all(isinstance(other, nn.Module) for other in others):
+    others = tuple(config.surrogates or ())
+    if folder is None or info.identity is None or not all(isinstance(other, nn.Module) for other in others):
         return Checkpoints()
-    settings = (brief.threats, brief.attackers, brief.effort, brief.seed, brief.device.type, brief.masked)
-    place = Path(folder) / digest_of(subject.identity, subject.data.test.fingerprint, settings, *others)
+    settings = (config.threats, config.attackers, config.effort, config.seed, config.device.type, config.masked)
+    place = Path(folder) / digest_of(info.identity, info.data.test.fingerprint, settings, *others)
     return Checkpoints(place)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import DataError
-from keyfold.core.images import REJECTED, to_float
 from keyfold.core.oracle import Oracle
 from keyfold.data import Data, Split
 from keyfold.models.network import Standardise, Statistics
+from keyfold.support.errors import DataError
+from keyfold.support.images import REJECTED, to_float
 
 _IMAGES = 256
 _CONVENTION_VALUES = 1 << 23

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from keyfold.core.errors import no_such, require
+from keyfold.support.errors import no_such, require
 
 ATTACKERS = {
     "white_box": "has the weights and the key",
@@ -34,22 +34,22 @@ class Effort:
     """The steps of a gradient attack that every image gets."""
     long: int
     """The steps of one that only close calls get."""
-    rivals: int
+    top_targets: int
     """The wrong classes that every image is aimed at. Close calls get three times as many."""
     close: float
     """An image is a close call if the margin left is below this share of the margin that was taken away."""
     rounds: int
     """How often the close calls are tried, as long as each round breaks some."""
-    look_alikes: int
+    surrogates: int
     """The fewest networks that are trained with the model's own recipe."""
 
 
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", queries=200, short=10, long=30, rivals=2, close=0.15, rounds=1, look_alikes=2),
-        Effort("standard", queries=2000, short=20, long=100, rivals=3, close=0.25, rounds=4, look_alikes=3),
-        Effort("thorough", queries=10000, short=100, long=200, rivals=9, close=1.0, rounds=8, look_alikes=6),
+        Effort("quick", queries=200, short=10, long=30, top_targets=2, close=0.15, rounds=1, surrogates=2),
+        Effort("standard", queries=2000, short=20, long=100, top_targets=3, close=0.25, rounds=4, surrogates=3),
+        Effort("thorough", queries=10000, short=100, long=200, top_targets=9, close=1.0, rounds=8, surrogates=6),
     )
 }
 

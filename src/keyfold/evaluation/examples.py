@@ -12,19 +12,19 @@ from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import run_attack
-from keyfold.attacks.tone_jumps import past_the_flats
-from keyfold.core.errors import DataError
-from keyfold.core.files import is_plain_file
-from keyfold.core.images import REJECTED, to_float, to_uint8
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import consult
-from keyfold.core.outputs import OutputFolder
-from keyfold.core.seeds import derive_seed
-from keyfold.core.threats import Threat
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Preprocessing, Split
 from keyfold.data.decoding import shape_of
-from keyfold.evaluation.pages import styled
+from keyfold.defence.tone_jumps import past_the_flats
+from keyfold.evaluation.report.html import styled
+from keyfold.support.errors import DataError
+from keyfold.support.files import is_plain_file
+from keyfold.support.images import REJECTED, to_float, to_uint8
+from keyfold.support.output_folders import OutputFolder
+from keyfold.support.seeds import derive_seed
+from keyfold.threats import Threat
 
 TABLE, PICTURE, _EXAMPLE = "attack.csv", "attack.png", "adversarial-{:05}.png"
 
@@ -33,7 +33,7 @@ _PICTURED = 8
 _LONGEST_TITLE = 14
 
 
-class Outcome(NamedTuple):
+class ExampleRow(NamedTuple):
     """One image: its true class, the decisions on the clean and the saved image, and what the attack did."""
 
     label: int
@@ -69,12 +69,12 @@ class ExamplesFolder(OutputFolder):
 
 
 @dataclass(frozen=True)
-class Examples:
+class AttackedImages:
     """N×C×H×W uint8 `originals` and attacked `images`, with an outcome for each."""
 
     originals: Tensor
     images: Tensor
-    outcomes: list[Outcome]
+    outcomes: list[ExampleRow]
     classes: Sequence[str]
     sources: Sequence[str] | None = None
 
@@ -88,7 +88,7 @@ class Examples:
     def _files(self, as_text: Callable[[str], str], reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
         table = io.StringIO()
         writer = csv.writer(table, lineterminator="\n")
-        writer.writerow(["file", *Outcome._fields, "source", "result"])
+        writer.writerow(["file", *ExampleRow._fields, "source", "result"])
         for index, one in enumerate(self.outcomes):
             name, source = _EXAMPLE.format(index), as_text(self.sources[index]) if self.sources else ""
             decisions = (as_text(self._name(label)) for label in (one.label, one.before, one.after))
@@ -115,7 +115,7 @@ class Examples:
                 titles = self._name(outcome.before), f"×{gain:.3g}", self._name(outcome.after)
                 pictures = original, (0.5 + gain * (image - original)).clamp(0, 1), image
                 for axes, picture, title in zip(column, pictures, titles, strict=True):
-                    axes.imshow(_planes_last(picture), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+                    axes.imshow(_channels_last(picture), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
                     # The font has few scripts; the table gives each name in full.
                     axes.set_title(title.encode("latin-1", "replace").decode("latin-1")[:_LONGEST_TITLE], fontsize=9)
                     axes.set(xticks=[], yticks=[], frame_on=False)
@@ -126,22 +126,22 @@ class Examples:
         return file.getvalue()
 
 
-def _planes_last(image: Tensor) -> NDArray[Any]:
+def _channels_last(image: Tensor) -> NDArray[Any]:
     return (image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy()
 
 
 def make_examples(
     model: Model, test: Split, classes: Sequence[str], threat: Threat, method: Attack, *, target: int | None, seed: int
-) -> Examples:
+) -> AttackedImages:
     """Attack `test`, rounded to 8 bits, with examples that are 8-bit too: each outcome is that of the file."""
     if test.images.shape[1] not in (1, 3):
         raise DataError(f"a PNG file holds grey or RGB images, but these have {test.images.shape[1]} planes")
     originals = to_uint8(test.images)
     images = torch.empty_like(originals)
-    outcomes: list[Outcome] = []
+    outcomes: list[ExampleRow] = []
     goal = Goal(test.labels, None if target is None else torch.full_like(test.labels, target))
     size = max(1, _VALUES_AT_ONCE // originals[0].numel())
-    with consult(model, originals, seed) as oracle:
+    with open_oracle(model, originals, seed) as oracle:
         route, method = past_the_flats(oracle, threat, method)
         for first in range(0, len(test), size):
             part = slice(first, first + size)
@@ -150,5 +150,5 @@ def make_examples(
             images[part] = to_uint8(result.images)
             decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
             columns = test.labels[part], *decisions, result.success, result.distance, result.queries
-            outcomes += map(Outcome._make, zip(*(column.tolist() for column in columns), strict=True))
-    return Examples(originals, images, outcomes, classes, test.sources)
+            outcomes += map(ExampleRow._make, zip(*(column.tolist() for column in columns), strict=True))
+    return AttackedImages(originals, images, outcomes, classes, test.sources)

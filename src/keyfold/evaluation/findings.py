@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from keyfold.core.oracle import VERDICT_DRAWS
+from keyfold.evaluation.model_info import ModelInfo
 from keyfold.evaluation.report import Finding
-from keyfold.evaluation.subject import Subject
 
 ENOUGH_IMAGES = 400
 
@@ -21,7 +21,7 @@ _DOUBTS = {
 }
 
 
-def findings(subject: Subject, doubts: Mapping[str, int], *, copyable: bool, unlabelled: bool) -> list[Finding]:
+def findings(info: ModelInfo, doubts: Mapping[str, int], *, copyable: bool, unlabelled: bool) -> list[Finding]:
     """Return the findings, given for each kind of doubt how many images raised it."""
     found = {kind: text.format(count=doubts[kind]) for kind, text in _DOUBTS.items() if doubts.get(kind)}
     if "escalated" in doubts:
@@ -29,25 +29,25 @@ def findings(subject: Subject, doubts: Mapping[str, int], *, copyable: bool, unl
             "The audit escalated to straight-through and smoothed gradients and to random search, "
             f"which broke {doubts['escalated']} more. An attack made for this model could break more still."
         )
-    if subject.traits.randomised:
+    if info.traits.randomised:
         found["randomised"] = (
             f"The model is randomised. Gradients were averaged, and each figure is the mean of {VERDICT_DRAWS} fresh "
             "draws. An attacker can resubmit an image, so the worst of those draws stands beside it."
         )
-    if subject.traits.outputs != "logits" and subject.traits.gradient != "none":
-        shown = {"squashed": "scores that can saturate"}.get(subject.traits.outputs, subject.traits.outputs)
+    if info.traits.outputs != "logits" and info.traits.gradient != "none":
+        shown = {"squashed": "scores that can saturate"}.get(info.traits.outputs, info.traits.outputs)
         found["softmax"] = f"The model returns {shown}, not logits. It was attacked through the logits behind them."
-    if subject.traits.batch_dependent:
+    if info.traits.batch_dependent:
         found["batch_dependent"] = (
             "The model's answer for an image depends on the others in its batch, so each image was run alone. "
             "In larger batches it may answer otherwise."
         )
-    if (count := len(subject.data.test)) < ENOUGH_IMAGES:
+    if (count := len(info.data.test)) < ENOUGH_IMAGES:
         found["few_images"] = (
             f"With only {count} images, a figure can be off by {min(100, 98 / count**0.5):.0f} points. "
             f"Audit {ENOUGH_IMAGES} or more before you rely on it."
         )
-    found |= subject.data.findings
+    found |= info.data.findings
     if copyable:
         found["seeded"] = (
             "The model has no key and was trained with a chosen seed, so anyone who guesses the seed can retrain it "

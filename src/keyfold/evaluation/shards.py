@@ -12,20 +12,20 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from keyfold.core.adapter import ModelTraits
-from keyfold.core.images import to_float, to_uint8
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import consult
-from keyfold.core.seeds import derive_seed, seed_globals
-from keyfold.core.threats import TINY, Threat
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Split
 from keyfold.defence import Layout
 from keyfold.evaluation.efforts import Effort
 from keyfold.evaluation.queries import query
+from keyfold.evaluation.runner import AuditShard, Run
 from keyfold.evaluation.surrogates import Surrogates
 from keyfold.evaluation.transfer import transfer
-from keyfold.evaluation.trial import Run, Trial
 from keyfold.evaluation.white_box import WhiteBox
+from keyfold.support.images import to_float, to_uint8
+from keyfold.support.seeds import derive_seed, seed_globals
+from keyfold.threats import TINY, Threat
 
 PICTURES = 6
 
@@ -33,7 +33,7 @@ _PICTURE_SIDE = 224
 
 
 @dataclass(frozen=True)
-class Brief:
+class AuditConfig:
     """What every shard of an audit shares. `attackers` holds only those that can run, in the order that they do."""
 
     model: Model
@@ -60,7 +60,7 @@ class Outcome(BaseModel):
     passes: list[int]
 
 
-class Picture(BaseModel):
+class ExamplePicture(BaseModel):
     """A broken image: the original, the change stretched to full contrast, and the example, as PNG data URIs."""
 
     threat: str
@@ -81,58 +81,58 @@ class ShardResult(BaseModel):
     curves: dict[str, list[tuple[float, float]]]
     runs: list[Run]
     doubts: dict[str, int]
-    pictures: list[Picture]
+    pictures: list[ExamplePicture]
 
 
-def audit_shard(brief: Brief, shard: tuple[int, Split], device: torch.device) -> ShardResult:
+def audit_shard(config: AuditConfig, shard: tuple[int, Split], device: torch.device) -> ShardResult:
     """Run every attacker under every threat on a shard, given with the number of its first image."""
     first, split = shard
-    _bring_copies(brief, device)
-    seed = derive_seed(brief.seed, first)
+    _bring_copies(config, device)
+    seed = derive_seed(config.seed, first)
     result = ShardResult(right=[], outcomes={}, curves={}, runs=[], doubts={}, pictures=[])
     doubts: Counter[str] = Counter()
-    with consult(brief.model, split.images, seed, traits=brief.traits) as oracle:
+    with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
         images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
         right = oracle.right_rate(images, labels)
-        for threat in brief.threats:
-            trial = Trial(oracle, images, labels, right, threat, brief.effort, derive_seed(seed, str(threat)))
-            white_box = _attack(brief, trial)
+        for threat in config.threats:
+            trial = AuditShard(oracle, images, labels, right, threat, config.effort, derive_seed(seed, str(threat)))
+            white_box = _attack(config, trial)
             if white_box and first == 0:
                 result.curves[str(threat)] = white_box.curve()
-            result.outcomes[str(threat)] = {attacker: _outcome(trial, attacker) for attacker in brief.attackers}
-            result.pictures += _pictures(trial, first, brief.unpictured)
+            result.outcomes[str(threat)] = {attacker: _outcome(trial, attacker) for attacker in config.attackers}
+            result.pictures += _pictures(trial, first, config.unpictured)
             result.runs += trial.runs
             doubts.update(trial.doubts)
     result.right, result.doubts = right.tolist(), dict(doubts)
     return result
 
 
-def _attack(brief: Brief, trial: Trial) -> WhiteBox | None:
-    white_box = WhiteBox(trial) if "white_box" in brief.attackers else None
+def _attack(config: AuditConfig, trial: AuditShard) -> WhiteBox | None:
+    white_box = WhiteBox(trial) if "white_box" in config.attackers else None
     if white_box:
         white_box.run()
-    for attacker in brief.attackers:
+    for attacker in config.attackers:
         if attacker == "transfer":
-            assert brief.surrogates is not None
-            transfer(trial, brief.surrogates, brief.layout)
+            assert config.surrogates is not None
+            transfer(trial, config.surrogates, config.layout)
         elif attacker != "white_box":
             query(trial, attacker)
-    if white_box and (brief.masked or white_box.overtaken()):
+    if white_box and (config.masked or white_box.overtaken()):
         white_box.escalate()
     return white_box
 
 
-def _bring_copies(brief: Brief, device: torch.device) -> None:
+def _bring_copies(config: AuditConfig, device: torch.device) -> None:
     """On a cluster a worker's copies of the models arrive on the CPU. Locally they are where they belong already."""
-    if isinstance(brief.model, nn.Module) and any(
-        weight.device != device for weight in islice(brief.model.parameters(), 1)
+    if isinstance(config.model, nn.Module) and any(
+        weight.device != device for weight in islice(config.model.parameters(), 1)
     ):
-        for model in (brief.model, *(brief.surrogates or ())):
+        for model in (config.model, *(config.surrogates or ())):
             if isinstance(model, nn.Module):
                 model.to(device)
 
 
-def _outcome(trial: Trial, attacker: str) -> Outcome:
+def _outcome(trial: AuditShard, attacker: str) -> Outcome:
     ledger = trial.ledgers[attacker]
     fooled = ledger.fooled.clamp_min(0)
     if trial.oracle.randomised:
@@ -142,9 +142,9 @@ def _outcome(trial: Trial, attacker: str) -> Outcome:
     return Outcome(fooled=fooled.tolist(), method=ledger.method, passes=ledger.passes.tolist())
 
 
-def _pictures(trial: Trial, first: int, unpictured: tuple[str, ...]) -> list[Picture]:
+def _pictures(trial: AuditShard, first: int, unpictured: tuple[str, ...]) -> list[ExamplePicture]:
     """Picture the first breaks."""
-    pictures: dict[int, Picture] = {}
+    pictures: dict[int, ExamplePicture] = {}
     for attacker, ledger in reversed(trial.ledgers.items()):
         rows = ((ledger.fooled > 0.5) & (trial.right > 0.5)).nonzero()[:PICTURES, 0]
         if attacker in unpictured or not len(rows):
@@ -153,7 +153,7 @@ def _pictures(trial: Trial, first: int, unpictured: tuple[str, ...]) -> list[Pic
         for row, decision in zip(rows.tolist(), decisions.tolist(), strict=True):
             if row not in pictures and len(pictures) < PICTURES:
                 change = ledger.examples[row] - trial.images[row]
-                pictures[row] = Picture(
+                pictures[row] = ExamplePicture(
                     threat=str(trial.threat),
                     attacker=attacker,
                     image=first + row,

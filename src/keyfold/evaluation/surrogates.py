@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import torch
 
-from keyfold.core.files import cache_folder
-from keyfold.core.images import to_float
-from keyfold.core.oracle import consult
-from keyfold.core.progress import note
-from keyfold.core.seeds import derive_seed
-from keyfold.core.threats import Threat
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Data
 from keyfold.defence import Key
 from keyfold.evaluation.efforts import Effort
 from keyfold.models.resumable import trained_once
+from keyfold.support.files import cache_folder
+from keyfold.support.images import to_float
+from keyfold.support.progress import note
+from keyfold.support.seeds import derive_seed
+from keyfold.threats import Threat
 from keyfold.training import Adversarial, Classifier, Clean, Recipe
 from keyfold.training.recipe import usual_shift
 from keyfold.training.trainer import Plan, plan_training
@@ -54,7 +54,7 @@ def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | Non
     images, labels = data.test.sample(_SKILL_IMAGES)
 
     def accuracy(one: Model) -> float:
-        with consult(one, images, tune=False, gradients=False) as oracle:
+        with open_oracle(one, images, tune=False, gradients=False) as oracle:
             return float(oracle.right_rate(to_float(images.to(oracle.device)), labels.to(oracle.device)).mean())
 
     own, best, chance = accuracy(model), max(map(accuracy, surrogates)), 1 / len(data.classes)
@@ -86,7 +86,7 @@ def train_surrogates(
         alike = plan_training(data, _STAND_IN, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
-    counts = math.ceil(effort.look_alikes / len(layout.members)), math.ceil(effort.look_alikes / 2)
+    counts = math.ceil(effort.surrogates / len(layout.members)), math.ceil(effort.surrogates / 2)
     if isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout:
         counts = counts[0], 0
     note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")

@@ -12,9 +12,9 @@ from scipy.special import betaincinv
 from keyfold import __version__
 from keyfold.evaluation.efforts import CARRIED, FIGURES
 from keyfold.evaluation.findings import findings
+from keyfold.evaluation.model_info import ModelInfo
 from keyfold.evaluation.report import ClassRow, PerImage, Report
-from keyfold.evaluation.shards import PICTURES, Brief, ShardResult
-from keyfold.evaluation.subject import Subject
+from keyfold.evaluation.shards import PICTURES, AuditConfig, ShardResult
 from keyfold.evaluation.white_box import CURVE_IMAGES
 
 Floats = NDArray[np.float64]
@@ -33,10 +33,10 @@ def interval(share: float, count: int) -> tuple[float, float]:
 class _Outcomes:
     """The shards, joined: arrays of N images for each threat and attacker."""
 
-    def __init__(self, brief: Brief, shards: Sequence[ShardResult], *, copyable: bool) -> None:
+    def __init__(self, config: AuditConfig, shards: Sequence[ShardResult], *, copyable: bool) -> None:
         self.threats, self.attackers, self.copyable = (
-            [str(threat) for threat in brief.threats],
-            brief.attackers,
+            [str(threat) for threat in config.threats],
+            config.attackers,
             copyable,
         )
         self.right: Floats = np.concatenate([shard.right for shard in shards]).round(4)
@@ -84,8 +84,8 @@ class _Outcomes:
 
 def tally(
     name: str,
-    brief: Brief,
-    subject: Subject,
+    config: AuditConfig,
+    info: ModelInfo,
     shards: Sequence[ShardResult],
     wanted: Sequence[str],
     not_run: dict[str, str],
@@ -94,9 +94,9 @@ def tally(
     unlabelled: bool,
 ) -> Report:
     """Return the report on one model."""
-    outcomes = _Outcomes(brief, shards, copyable=copyable)
-    labels, classes = subject.data.test.labels.cpu().numpy(), subject.data.classes
-    measured = [figure for figure in FIGURES if figure in brief.attackers and figure in (*wanted, "without_key")]
+    outcomes = _Outcomes(config, shards, copyable=copyable)
+    labels, classes = info.data.test.labels.cpu().numpy(), info.data.classes
+    measured = [figure for figure in FIGURES if figure in config.attackers and figure in (*wanted, "without_key")]
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
     columns = {"clean": outcomes.right} | held
     doubts: Counter[str] = Counter(transfer_wins=outcomes.transfer_wins())
@@ -105,7 +105,7 @@ def tally(
     pictures = [picture for shard in shards for picture in shard.pictures]
     return Report(
         model=name,
-        keyed=subject.keyed,
+        keyed=info.keyed,
         images=len(labels),
         threats=outcomes.threats,
         clean_accuracy=float(outcomes.right.mean()),
@@ -117,27 +117,27 @@ def tally(
         not_run=not_run,
         intervals={column: interval(float(values.mean()), len(labels)) for column, values in columns.items()},
         worst_draw={
-            column: float((values == 1).mean()) for column, values in columns.items() if brief.traits.randomised
+            column: float((values == 1).mean()) for column, values in columns.items() if config.traits.randomised
         },
         by_threat={
             threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
             for threat in outcomes.threats
         },
-        findings=findings(subject, doubts, copyable=copyable, unlabelled=unlabelled),
-        effort=brief.effort.name,
-        queries=brief.effort.queries,
-        seed=brief.seed,
+        findings=findings(info, doubts, copyable=copyable, unlabelled=unlabelled),
+        effort=config.effort.name,
+        queries=config.effort.queries,
+        seed=config.seed,
         versions={
             "keyfold": __version__,
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),
-            "device": torch.cuda.get_device_name(brief.device) if brief.device.type == "cuda" else brief.device.type,
+            "device": torch.cuda.get_device_name(config.device) if config.device.type == "cuda" else config.device.type,
         },
         curve_images=min(CURVE_IMAGES, len(shards[0].right)),
         accuracy_by_budget=shards[0].curves if "white_box" in measured else {},
         success_by_queries={
-            attacker: outcomes.success_by_queries(attacker, brief.effort.queries)
+            attacker: outcomes.success_by_queries(attacker, config.effort.queries)
             for attacker in ("score_queries", "label_queries")
             if attacker in measured
         },

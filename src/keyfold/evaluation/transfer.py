@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.attacks import PGD, Attack
-from keyfold.attacks.tone_jumps import ToneJumps, curve_of
 from keyfold.core.bpda import straight_through
-from keyfold.core.errors import ModelError
-from keyfold.core.oracle import consult
-from keyfold.core.tone import THROUGH_THE_CURVE
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model, Victim
 from keyfold.defence import Key, Layout
+from keyfold.defence.tone import THROUGH_THE_CURVE
+from keyfold.defence.tone_jumps import ToneJumps, curve_of
+from keyfold.evaluation.runner import AuditShard
 from keyfold.evaluation.surrogates import Surrogates
-from keyfold.evaluation.trial import Trial
 from keyfold.nets import Shape
+from keyfold.support.errors import ModelError
 
 _KEYS = 32
 _KEYS_A_STEP = 3
@@ -32,7 +32,10 @@ class _Committee(Victim):
         self.victims, self.front = nn.ModuleList(models), front or nn.Identity()
         self.place = sample.device
         self.views_of = [
-            ((views := model.views()).get(view, next(iter(views.values()))).logits, model.device or sample.device)
+            (
+                (gradient_paths := model.gradient_paths()).get(view, next(iter(gradient_paths.values()))).logits,
+                model.device or sample.device,
+            )
             for model in models
         ]
 
@@ -75,7 +78,7 @@ class _OpenBand(nn.Module):
 
 
 def _adapted(surrogate: Model, sample: Tensor) -> Victim:
-    with consult(surrogate, sample, tune=False) as oracle:
+    with open_oracle(surrogate, sample, tune=False) as oracle:
         if oracle.traits.gradient == "none":
             raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
         return oracle.victim
@@ -92,27 +95,27 @@ def _variants(
         yield "plain", _Committee(plain, sample)
         yield "all surrogates", _Committee(alike + plain, sample)
     if layout and any(channel.keyed for channel in layout.channels):
-        planes, height, width = sample.shape[1:]
+        channels, height, width = sample.shape[1:]
         # A network that was trained behind no key is the one that any key disturbs least.
-        front = _RandomKeys(layout, (planes, height, width))
+        front = _RandomKeys(layout, (channels, height, width))
         yield "random keys", _Committee(plain or alike, sample, front.to(sample.device))
-        if band := layout.open_band((planes, height, width)):
+        if band := layout.open_band((channels, height, width)):
             yield "open band", _Committee(alike, sample, _OpenBand(*band).to(sample.device))
 
 
-def transfer(trial: Trial, surrogates: Surrogates, layout: Layout | None) -> None:
+def transfer(trial: AuditShard, surrogates: Surrogates, layout: Layout | None) -> None:
     """Fill the trial's transfer ledger. `layout` is the model's, which is public, if it is a keyfold model."""
     steps = 2 * trial.effort.short if trial.effort.short < 50 else trial.effort.short
     for via, committee in _variants(surrogates, layout, trial.images[:4], trial.threat.norm):
-        with consult(committee, trial.images, trial.seed) as oracle:
+        with open_oracle(committee, trial.images, trial.seed) as oracle:
             if oracle.classes is not None and int(trial.labels.max()) >= oracle.classes:
                 raise ModelError(f"the surrogates know {oracle.classes} classes, too few for these labels")
             # The verdict on a surrogate counts for nothing, so it is not worth many draws.
-            oracle.randomised, oracle.draws = False, min(oracle.draws, _KEYS_A_STEP)
+            oracle.randomised, oracle.eot_samples = False, min(oracle.eot_samples, _KEYS_A_STEP)
             methods: list[Attack] = [PGD(steps, momentum=_MOMENTUM)]
             if via == "look-alikes" and trial.effort.rounds > 1:
                 methods.append(PGD(steps, momentum=_MOMENTUM, loss="margin"))
             if via == "look-alikes" and trial.threat.norm == "l2" and curve_of(committee):
                 methods.append(ToneJumps(trial.effort.short))
             for method in methods:
-                trial.strike("transfer", method, trial.standing("transfer"), oracle, via, stop_early=False)
+                trial.run_stage("transfer", method, trial.still_robust("transfer"), oracle, via, stop_early=False)

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from keyfold.core.errors import ModelError, require
-from keyfold.core.files import PathLike
-from keyfold.core.seeds import fenced_globals
 from keyfold.data import Preprocessing
 from keyfold.models import factory, timm_models, transformers_models
 from keyfold.models.network import Found, Standardised, Statistics, check_statistics
 from keyfold.models.weights import read_weights
 from keyfold.nets import Shape
 from keyfold.nets.heads import fit_head
+from keyfold.support.errors import ModelError, require
+from keyfold.support.files import PathLike
+from keyfold.support.seeds import fork_rng
 from keyfold.training.starting_weights import PUBLISHED, weights_digest
 
 NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
@@ -28,7 +28,7 @@ def is_architecture(spec: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class NamedNetwork:
     """Call it with an image shape (C×H×W) and a number of classes for a new network that takes images in [0, 1].
 
     The network starts from `weights`, or else from the published ones if `pretrained`. It gets a new head if theirs
@@ -88,16 +88,16 @@ def open_architecture(
     if not spec.startswith(("timm:", "hf:")):
         factory.find(spec)
         return architecture, None
-    with fenced_globals(0, torch.device("cpu")):
-        return architecture, Architecture(spec, pretrained=False).find(classes=2).preprocessing
+    with fork_rng(0, torch.device("cpu")):
+        return architecture, NamedNetwork(spec, pretrained=False).find(classes=2).preprocessing
 
 
 def named_architecture(
     spec: str, weights: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
-) -> Architecture:
+) -> NamedNetwork:
     """Return the network that `spec` names, having checked its options."""
     require(is_architecture(spec), f"{spec!r} names no network; give {NETWORKS}")
     file = None if weights is None else Path(weights).expanduser()
     if file and not file.is_file():
         raise ModelError(f"the weights {file} {'are not a file' if file.exists() else 'do not exist'}")
-    return Architecture(spec, file and file.resolve(), check_statistics(mean, std))
+    return NamedNetwork(spec, file and file.resolve(), check_statistics(mean, std))

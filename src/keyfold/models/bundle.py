@@ -14,20 +14,19 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from keyfold import __version__
-from keyfold.core.checkpoints import Tensors, laid_out_as_checkpoints, nested, packed, section
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, require
-from keyfold.core.files import PathLike
-from keyfold.core.outputs import RECORD, OutputFolder, file_digest
-from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Custom, Key
 from keyfold.defence.key import as_key
-from keyfold.models.architecture import Architecture as NamedNetwork
-from keyfold.models.architecture import is_architecture, named_architecture
+from keyfold.models.architecture import NamedNetwork, is_architecture, named_architecture
 from keyfold.models.fingerprint import check_fingerprints, take_fingerprints
 from keyfold.models.manifest import CHECKPOINTS, FORMAT, MANIFEST, Manifest, part_of_bundle, read_manifest
 from keyfold.models.network import saved_statistics
 from keyfold.nets import ARCHITECTURES, Architecture, architecture_for
+from keyfold.support.checkpoints import Tensors, laid_out_as_checkpoints, nested, packed, section
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, require
+from keyfold.support.files import PathLike
+from keyfold.support.output_folders import RECORD, OutputFolder, file_digest
+from keyfold.support.seeds import fork_rng
 from keyfold.training import Classifier
 from keyfold.training.classifier import network_for
 from keyfold.training.starting_weights import UNKNOWN, starting_weights
@@ -151,7 +150,7 @@ def _check_size(folder: Path, manifest: Manifest, architecture: Architecture) ->
         if channel.arch not in each:
             # A user's own code may not work without real tensors, so one such network is made.
             imagined = torch.device("meta") if channel.arch or architecture.built_in else nullcontext()
-            with fenced_globals(0, torch.device("cpu")), imagined:
+            with fork_rng(0, torch.device("cpu")), imagined:
                 network = network_for(layout, j, architecture, shape, len(manifest.classes))
             each[channel.arch] = sum(weight.nbytes for weight in network.parameters())
     if sum(channel.classifiers * each[channel.arch] for channel in layout.channels) > size:

@@ -13,11 +13,11 @@ from typing import Any
 
 from torch import nn
 
-from keyfold.core.errors import ModelError
 from keyfold.models.network import Found
 from keyfold.models.weights import load_weights
 from keyfold.nets import Shape
 from keyfold.nets.heads import blaming
+from keyfold.support.errors import ModelError
 
 NAME = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 

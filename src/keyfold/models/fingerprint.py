@@ -12,11 +12,11 @@ import torch
 from pydantic import Field, FiniteFloat
 from torch import Tensor, nn
 
-from keyfold.core.errors import BundleError
-from keyfold.core.spec import Spec
 from keyfold.defence import Custom, Key
 from keyfold.nets import Shape
 from keyfold.nets.heads import blaming
+from keyfold.support.errors import BundleError
+from keyfold.support.spec import Spec
 from keyfold.training import Classifier
 
 Part = Literal["network", "filter"]

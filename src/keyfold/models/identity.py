@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from keyfold import __version__
-from keyfold.core.images import to_float
-from keyfold.core.seeds import fenced_globals
 from keyfold.defence import Custom
 from keyfold.nets import build_network
+from keyfold.support.images import to_float
+from keyfold.support.seeds import fork_rng
 from keyfold.training.trainer import Plan
 
 
@@ -31,7 +31,7 @@ def plan_digest(plan: Plan, device: torch.device) -> str:
     data, layout = plan.data, plan.recipe.layout
     parts: list[object] = [plan.recipe.model_dump_json(), data.train.fingerprint, data.val.fingerprint, data.classes]
     probe = to_float(data.train.images[:4]).cpu()
-    with fenced_globals(0, device), torch.no_grad():
+    with fork_rng(0, device), torch.no_grad():
         if not plan.architecture.built_in:
             network = build_network(plan.architecture, data.preprocessing.shape, len(data.classes))
             parts += [network, network(probe).half()]

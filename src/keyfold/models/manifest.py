@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, Literal
 
 from pydantic import Field, ValidationError
 
-from keyfold.core.errors import BundleError
-from keyfold.core.files import PathLike
-from keyfold.core.spec import Spec, explain
 from keyfold.data import Preprocessing
 from keyfold.models.fingerprint import Fingerprint, Part
+from keyfold.support.errors import BundleError
+from keyfold.support.files import PathLike
+from keyfold.support.spec import Spec, explain
 from keyfold.training import Recipe
 from keyfold.training.starting_weights import PUBLISHED, UNKNOWN
 

@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from keyfold.core.errors import require
 from keyfold.core.logits import output_rows
 from keyfold.data import Preprocessing
 from keyfold.data.preprocessing import MAX_CHANNELS
+from keyfold.support.errors import require
 
 Values = tuple[float, ...]
 """One value for all channels, or one for each."""

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import DataError, ModelError, needs_extra
-from keyfold.core.images import shape_text, to_uint8
 from keyfold.core.logits import as_logits
-from keyfold.core.victim import Response, Victim, View
+from keyfold.core.victim import GradientPath, Response, Victim
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
 from keyfold.models.network import Standardise, Statistics
 from keyfold.models.onnx_outputs import OutputNames, choose_outputs, is_probability
 from keyfold.nets.heads import blaming
+from keyfold.support.errors import DataError, ModelError, needs_extra
+from keyfold.support.images import shape_text, to_uint8
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _BYTES = "tensor(uint8)"
@@ -158,6 +158,6 @@ class OnnxModel(Victim):
             raise ModelError(f"{self.path} returns labels and no scores")
         return scores
 
-    def views(self) -> dict[str, View]:
+    def gradient_paths(self) -> dict[str, GradientPath]:
         """Return no views: only the query and transfer attackers apply."""
         return {}

@@ -7,10 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import ModelError, require
-from keyfold.core.files import PathLike
-from keyfold.core.seeds import fenced_globals
 from keyfold.core.victim import Model, Response, set_evaluation
 from keyfold.data import Preprocessing
 from keyfold.data.decoding import resized
@@ -21,6 +17,10 @@ from keyfold.models.network import check_statistics
 from keyfold.models.onnx_models import OnnxModel
 from keyfold.models.remote import RemoteModel
 from keyfold.models.weights import SUFFIXES
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import ModelError, require
+from keyfold.support.files import PathLike
+from keyfold.support.seeds import fork_rng
 from keyfold.training import Classifier
 from keyfold.training.classifier import predict_in_batches
 
@@ -72,7 +72,7 @@ def open_model(
         _refuse(spec, "is not a bundle", key=key, arch=arch)
         architecture = named_architecture(spec, weights, mean, std)
         sides = (size, size) if size else None
-        with fenced_globals(0, _CPU):
+        with fork_rng(0, _CPU):
             # A factory's `shape` includes the number of channels, which only the data can tell.
             found = architecture.find((3, *sides) if sides and spec.startswith(("timm:", "hf:")) else None)
         preprocessing = found.preprocessing and resized(found.preprocessing, sides)

@@ -5,8 +5,8 @@ import re
 
 from pydantic import BaseModel, Field
 
-from keyfold.core.errors import require
 from keyfold.data import Preprocessing
+from keyfold.support.errors import require
 
 PREDICT = "/v1/predict"
 METADATA = "/v1/metadata"

@@ -11,10 +11,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from keyfold.core.errors import DataError, ModelError, SettingError, needs_extra
-from keyfold.core.images import REJECTED, shape_text, to_uint8
-from keyfold.core.progress import note
-from keyfold.core.victim import Response, Victim, View
+from keyfold.core.victim import GradientPath, Response, Victim
 from keyfold.models.protocol import (
     METADATA,
     PIXELS,
@@ -26,6 +23,9 @@ from keyfold.models.protocol import (
     Problem,
     checked_token,
 )
+from keyfold.support.errors import DataError, ModelError, SettingError, needs_extra
+from keyfold.support.images import REJECTED, shape_text, to_uint8
+from keyfold.support.progress import note
 
 if TYPE_CHECKING:
     import httpx
@@ -98,7 +98,7 @@ class RemoteModel(Victim):
         assert scores is not None
         return scores
 
-    def views(self) -> dict[str, View]:
+    def gradient_paths(self) -> dict[str, GradientPath]:
         """Return no views: only the query and transfer attackers apply."""
         return {}
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import torch
 
-from keyfold.core.cache import mark_used, trim_cache
-from keyfold.core.checkpoints import Checkpoints, discard_checkpoints
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import BundleError, ModelError
-from keyfold.core.files import PathLike, cache_home, writing
-from keyfold.core.progress import note
-from keyfold.core.seeds import fresh_seed
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
 from keyfold.models.bundle import CHECKPOINTS, MANIFEST, BundleFolder, check_vacant, key_path, load, save
 from keyfold.models.identity import digest_of, plan_digest
+from keyfold.support.cache import mark_used, trim_cache
+from keyfold.support.checkpoints import Checkpoints, discard_checkpoints
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import BundleError, ModelError
+from keyfold.support.files import PathLike, cache_home, writing
+from keyfold.support.progress import note
+from keyfold.support.seeds import fresh_seed
 from keyfold.training import Classifier
 from keyfold.training.chance import check_learned
-from keyfold.training.trainer import Plan, carry_out
+from keyfold.training.trainer import Plan, run_training
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -55,7 +55,7 @@ def train_bundle(
         check_vacant(folder, overwrite=overwrite or checkpoints.read("saving") is not None)
         if any(unfinished.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
-        model = carry_out(plan, secret, _kept_seed(checkpoints, seed), where, work)
+        model = run_training(plan, secret, _kept_seed(checkpoints, seed), where, work)
         try:
             if not allow_chance:
                 check_learned(model, plan.data)

@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
 from keyfold.models.matching import matching_preprocessing
 from keyfold.models.network import Found
 from keyfold.models.weights import load_weights
 from keyfold.nets import Shape
 from keyfold.nets.heads import blaming
+from keyfold.support.errors import ModelError, needs_extra
 
 
 def _class_names(network: Any) -> tuple[str, ...] | None:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from keyfold import training
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import require
-from keyfold.core.files import PathLike
 from keyfold.data import Data, load_data
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
 from keyfold.models.architecture import is_architecture, open_architecture
 from keyfold.nets import architecture_for
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import require
+from keyfold.support.files import PathLike
 from keyfold.training import Classifier, Diverse, Recipe, recipe_for
 from keyfold.training.diverse import threats_of
 from keyfold.training.recipe import Threats

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from keyfold.core.errors import ModelError, needs_extra
 from keyfold.data import Preprocessing
 from keyfold.data.source import listed
 from keyfold.models.matching import matching_preprocessing
 from keyfold.models.network import Found, Statistics
 from keyfold.models.weights import load_weights
 from keyfold.nets.heads import blaming
+from keyfold.support.errors import ModelError, needs_extra
 
 _ANY_SIZE = "interpolate_pos_encoding"
 

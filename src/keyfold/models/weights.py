@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.errors import DataError, ModelError
-from keyfold.core.images import shape_text
 from keyfold.data.source import listed, reading
 from keyfold.nets.heads import HEADS, resize_head
+from keyfold.support.errors import DataError, ModelError
+from keyfold.support.images import shape_text
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _NESTS = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the weights in a checkpoint

@@ -9,15 +9,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.errors import ModelError, SettingError, no_such
 from keyfold.core.logits import Outputs, output_rows, unsquashed
-from keyfold.core.oracle import SAMPLE, consult
-from keyfold.core.seeds import fenced_globals
+from keyfold.core.oracle import SAMPLE, open_oracle
 from keyfold.nets.classic import POOL, resnet18, stack
 from keyfold.nets.compact import compact
 from keyfold.nets.heads import fit_head
 from keyfold.nets.layers import Shape
 from keyfold.nets.tiled import tiled
+from keyfold.support.errors import ModelError, SettingError, no_such
+from keyfold.support.seeds import fork_rng
 
 __all__ = ["ARCHITECTURES", "Architecture", "Shape", "architecture_for", "build_network"]
 
@@ -122,9 +122,9 @@ def network_outputs(architecture: Architecture, shape: Shape, classes: int) -> O
     """Probe a new network of a user's architecture for what it returns."""
     if architecture.built_in:
         return "logits"
-    with fenced_globals(0, torch.device("cpu")):
+    with fork_rng(0, torch.device("cpu")):
         network, images = build_network(architecture, shape, classes), torch.rand(SAMPLE, *shape)
-    with consult(network.get_submodule("inner"), images, tune=False, gradients=False) as oracle:
+    with open_oracle(network.get_submodule("inner"), images, tune=False, gradients=False) as oracle:
         return oracle.traits.outputs
 
 

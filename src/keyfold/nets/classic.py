@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from keyfold.core.errors import require
 from keyfold.nets.layers import Centre, Shape, normed_conv
+from keyfold.support.errors import require
 
 POOL = 0
 """In a list of widths, a 2×2 max-pool."""
@@ -22,19 +22,19 @@ def stack(
     batch_norm: bool = False,
 ) -> nn.Module:
     """Return ReLU convolutions of `side`×`side` and pools, then `dense` layers with dropout after the first."""
-    planes, size = shape[0], shape[1:]
+    channels, size = shape[0], shape[1:]
     layers: list[nn.Module] = [Centre()]
     for width in widths:
         if width == POOL:
             layers.append(nn.MaxPool2d(2, ceil_mode=padded))
             size = ((size[0] + padded) // 2, (size[1] + padded) // 2)
             continue
-        plain = [nn.Conv2d(planes, width, side, padding=side // 2 * padded)]
-        layers += [*(normed_conv(planes, width, side) if batch_norm else plain), nn.ReLU(inplace=True)]
-        planes, size = width, size if padded else (size[0] - side + 1, size[1] - side + 1)
+        plain = [nn.Conv2d(channels, width, side, padding=side // 2 * padded)]
+        layers += [*(normed_conv(channels, width, side) if batch_norm else plain), nn.ReLU(inplace=True)]
+        channels, size = width, size if padded else (size[0] - side + 1, size[1] - side + 1)
     require(min(size) > 0, f"images of {shape[1]}×{shape[2]} are too small for this network: try 'compact'")
     layers.append(nn.Flatten())
-    features = planes * math.prod(size)
+    features = channels * math.prod(size)
     for index, width in enumerate(dense):
         layers += [nn.Linear(features, width), nn.ReLU(inplace=True), *([] if index else [nn.Dropout(0.5)])]
         features = width

@@ -12,15 +12,15 @@ def compact(shape: Shape, classes: int, *, width: int, depth: int) -> nn.Module:
 
     Strides replace pooling, and SiLU replaces ReLU: smooth gradients make one attack step go further in training.
     """
-    planes, height, across = shape
+    channels, height, across = shape
     layers: list[nn.Module] = [Centre()]
     stage = 0
     while stage < 2 or max(height, across) > _LARGEST_MAP:
         wider = width * min(2**stage, 4)
-        layers += [*normed_conv(planes, wider, 3 if stage else 5, stride=2), nn.SiLU()]
+        layers += [*normed_conv(channels, wider, 3 if stage else 5, stride=2), nn.SiLU()]
         for _ in range(depth - 1):
             layers += [*normed_conv(wider, wider), nn.SiLU()]
-        planes, height, across, stage = wider, -(-height // 2), -(-across // 2), stage + 1
+        channels, height, across, stage = wider, -(-height // 2), -(-across // 2), stage + 1
     hidden = 4 * width
-    head = [nn.Flatten(), nn.Linear(planes * height * across, hidden), nn.SiLU(), nn.Linear(hidden, classes)]
+    head = [nn.Flatten(), nn.Linear(channels * height * across, hidden), nn.SiLU(), nn.Linear(hidden, classes)]
     return nn.Sequential(*layers, *head)

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.errors import KeyfoldError, ModelError
-from keyfold.core.images import shape_text
 from keyfold.core.logits import find_outputs, output_rows, unsquashed
 from keyfold.nets.layers import Shape
+from keyfold.support.errors import KeyfoldError, ModelError
+from keyfold.support.images import shape_text
 
 HEADS = (nn.Linear, nn.Conv2d)
 

@@ -31,12 +31,12 @@ def tiled(shape: Shape, classes: int, *, width: int | None = None) -> nn.Module:
     """
     width = width or (16 if shape[0] == 1 else 32)
     layers: list[nn.Module] = [Centre(), _Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.Hardswish()]
-    planes, height, across, stage = width, -(-shape[1] // 2), -(-shape[2] // 2), 0
+    channels, height, across, stage = width, -(-shape[1] // 2), -(-shape[2] // 2), 0
     while stage < 2 or max(height, across) > _LARGEST_MAP:
-        wider = min(2 * planes, 4 * width)
-        layers += [nn.Conv2d(planes, wider, 3, 2, 1), nn.Hardswish()]
-        planes, height, across, stage = wider, -(-height // 2), -(-across // 2), stage + 1
-    layers += [_Flatten(), nn.Linear(planes * height * across, 128), nn.Hardswish()]
+        wider = min(2 * channels, 4 * width)
+        layers += [nn.Conv2d(channels, wider, 3, 2, 1), nn.Hardswish()]
+        channels, height, across, stage = wider, -(-height // 2), -(-across // 2), stage + 1
+    layers += [_Flatten(), nn.Linear(channels * height * across, 128), nn.Hardswish()]
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight)

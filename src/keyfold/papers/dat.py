@@ -6,14 +6,14 @@ from statistics import fmean
 from torch import Tensor
 
 from keyfold.attacks import PGD
-from keyfold.core.threats import parse_threat
 from keyfold.data import Split
 from keyfold.defence import Ensemble
-from keyfold.papers.lab import Attacked, Lab, Trial, member_logits, percent
+from keyfold.papers.lab import Attacked, AttackSetup, Lab, member_logits, percent
 from keyfold.papers.pictures import bars_picture, examples_picture
 from keyfold.papers.published import DAT, FASHION, MNIST
 from keyfold.papers.results import Figures, Picture, Published, Table, cells
 from keyfold.papers.scales import DatScale
+from keyfold.threats import parse_threat
 from keyfold.training import Classifier, Diverse, Examples
 
 NOTES = (
@@ -46,8 +46,8 @@ def ladders(scale: DatScale) -> dict[str, dict[float, Examples]]:
     }
 
 
-def _trial(examples: Examples) -> Trial:
-    return Trial(parse_threat(examples.threat or ""), examples.attack())
+def _setup(examples: Examples) -> AttackSetup:
+    return AttackSetup(parse_threat(examples.threat or ""), examples.attack())
 
 
 def _decide(model: Ensemble, images: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def choose_strengths(
         tried = {}
         with lab.stage(f"Choosing the strength of {name}"):
             for strength, examples in ladder.items():
-                made = lab.attack(holdout, val, _trial(examples))
+                made = lab.attack(holdout, val, _setup(examples))
                 tried[strength] = {
                     "Mean L2": float(made.sizes.mean()),
                     _TRANSFERRED: _misled(undefended, made),
@@ -78,7 +78,7 @@ def choose_strengths(
                     break
             _, best = max((found[_TRANSFERRED], -strength) for strength, found in tried.items())
             chosen[name] = ladder[-best].but(count=scale.count)
-            at_home = _misled(local, lab.attack(local, val, _trial(chosen[name])))
+            at_home = _misled(local, lab.attack(local, val, _setup(chosen[name])))
         rows[name] = {"Strength": -best, **tried[-best], "Local, attacked, %": at_home}
     return chosen, Table(
         name="Attack strengths",
@@ -142,9 +142,9 @@ def _aimed(
     rows = {}
     with lab.stage("Targeted attacks on the holdout model"):
         for row, examples in chosen.items():
-            trial = _trial(examples)
-            aim = lab.aim(test.labels)[:, 0] if trial.method.targeted else None
-            images = lab.attack(holdout, test, trial, aim).images
+            setup = _setup(examples)
+            aim = lab.aim(test.labels)[:, 0] if setup.method.targeted else None
+            images = lab.attack(holdout, test, setup, aim).images
             wanted = _decide(holdout, images) if aim is None else aim
             hits = {
                 name: (_decide(model, images) == wanted) & (wanted != test.labels) for name, model in targets.items()
@@ -160,9 +160,9 @@ def _aimed(
 
 
 def _white_box(lab: Lab, targets: dict[str, Classifier], test: Split, like: Examples) -> Table:
-    trial = Trial(_trial(like).threat, PGD(steps=20), stop_early=True)
+    setup = AttackSetup(_setup(like).threat, PGD(steps=20), stop_early=True)
     with lab.stage("PGD on the targets"):
-        row = {name: percent(lab.attack(model, test, trial).success) for name, model in targets.items()}
+        row = {name: percent(lab.attack(model, test, setup).success) for name, model in targets.items()}
     return Table(
         name="White box",
         title="Attack success rate of an attacker who has the target's weights",
@@ -186,11 +186,11 @@ def experiments(lab: Lab, scale: DatScale) -> Iterator[Table | Picture]:
         targets[name] = lab.train_further(f"{name} target", targets["Without"], local, diverse, scale.further_epochs)
     test = lab.test_images(scale.images)
     with lab.stage("Untargeted attacks on the holdout model"):
-        made = {name: lab.attack(holdout, test, _trial(examples)) for name, examples in chosen.items()}
+        made = {name: lab.attack(holdout, test, _setup(examples)) for name, examples in chosen.items()}
     yield from _success(lab, targets, made)
     yield _accuracy(lab, {"Local": local, "Holdout": holdout} | targets)
     with lab.stage("Attacks on the local model"):
-        shown = {name: lab.attack(local, test[:3], _trial(examples)) for name, examples in chosen.items()}
+        shown = {name: lab.attack(local, test[:3], _setup(examples)) for name, examples in chosen.items()}
     name = "Figure 3" if lab.dataset == FASHION else "Figure 2"
     yield examples_picture(name, "Examples made on a local model", shown, lab.data.classes)
     yield _aimed(lab, holdout, {"Holdout, attacked": holdout} | targets, test, chosen)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks import IFGSM, PGD, CarliniWagner, OnePixel
-from keyfold.core.threats import L0, L2, Linf
 from keyfold.data import Split
 from keyfold.defence import Channel, Ensemble, Layout
-from keyfold.papers.lab import Attacked, Lab, Trial, member_logits, percent
+from keyfold.papers.lab import Attacked, AttackSetup, Lab, member_logits, percent
 from keyfold.papers.pictures import examples_picture, sign_flips_picture
 from keyfold.papers.published import kda_figures
 from keyfold.papers.results import Picture, Rows, Table, cells
 from keyfold.papers.scales import Family, KdaScale
+from keyfold.threats import L0, L2, Linf
 from keyfold.training import Classifier
 
 NOTES = (
@@ -103,10 +103,10 @@ class _Study:
             percent=not name.startswith("Table 7"),
         )
 
-    def on_vanilla(self, row: str, split: Split, trial: Trial, target: Tensor | None = None) -> Attacked:
+    def on_vanilla(self, row: str, split: Split, setup: AttackSetup, target: Tensor | None = None) -> Attacked:
         model = self.vanillas["Attacked vanilla"].model
         with self.lab.stage(f"{row} on the vanilla model"):
-            return self.lab.attack(model, split, trial, target)
+            return self.lab.attack(model, split, setup, target)
 
     def transferred(self, columns: dict[str, Column], test: Split, examples: dict[str, Attacked]) -> Rows:
         with self.lab.stage("Judging transferred examples"):
@@ -116,7 +116,7 @@ class _Study:
     def full_budget(self, test: Split) -> dict[str, Attacked]:
         budget, text = (0.1, "0.1") if test.images.shape[1] == 1 else (8 / 255, "8/255")
         row = f"PGD, full budget of {text}"
-        return {row: self.on_vanilla(row, test, Trial(Linf(budget), PGD(steps=20, momentum=0.9)))}
+        return {row: self.on_vanilla(row, test, AttackSetup(Linf(budget), PGD(steps=20, momentum=0.9)))}
 
     def carlini_wagner(self) -> Iterator[Table | Picture]:
         lab, scale, test = self.lab, self.scale, self.lab.test_images(self.scale.images)
@@ -125,7 +125,7 @@ class _Study:
         method = CarliniWagner(scale.cw_steps, scale.cw_searches, step_size=scale.cw_step_size)
         for row, threat in {"C&W L2": L2(), "C&W L0": L0(), "C&W L∞": Linf()}.items():
             self.made[row] = self.on_vanilla(
-                row, repeated, Trial(threat, method), lab.aim(test.labels, count).flatten()
+                row, repeated, AttackSetup(threat, method), lab.aim(test.labels, count).flatten()
             )
         examples = self.made | self.full_budget(test)
         sample = f"{len(test):,} images, {len(repeated):,} targeted examples a norm"
@@ -140,8 +140,8 @@ class _Study:
 
     def projected_gradient(self) -> Table:
         test = self.lab.test_images(self.scale.images)
-        trial = Trial(Linf(0.5), IFGSM(steps=100, step_size=0.01), stop_early=True)
-        first = {_TO_FIRST_SUCCESS: self.on_vanilla(_TO_FIRST_SUCCESS, test, trial)}
+        setup = AttackSetup(Linf(0.5), IFGSM(steps=100, step_size=0.01), stop_early=True)
+        first = {_TO_FIRST_SUCCESS: self.on_vanilla(_TO_FIRST_SUCCESS, test, setup)}
         self.made |= first
         columns = self.vanillas | self.columns((*_DRAWN, _CHANNELS), self.scale.draws)
         return self.table(
@@ -152,19 +152,19 @@ class _Study:
             "The paper's PGD takes steps of 0.01 until the first success. The last row is not in the paper.",
         )
 
-    def _pixel_trial(self, count: int, *, labels_only: bool = False, stop_early: bool = True) -> Trial:
+    def _pixel_setup(self, count: int, *, labels_only: bool = False, stop_early: bool = True) -> AttackSetup:
         scale = self.scale
         method = OnePixel(scale.population, scale.generations, labels_only=labels_only, give_up=scale.pixel_give_up)
-        return Trial(L0(count), method, stop_early)
+        return AttackSetup(L0(count), method, stop_early)
 
     def directly(self, name: str, title: str, columns: dict[str, Column], *, labels_only: bool) -> Table:
         test = self.lab.test_images(self.scale.pixel_images)
         rows = {"Original": errors(columns, *test)}
         with self.lab.stage(f"OnePixel for {name}"):
             for row, count in _PIXELS.items():
-                trial = self._pixel_trial(count, labels_only=labels_only)
+                setup = self._pixel_setup(count, labels_only=labels_only)
                 results = {
-                    heading: [self.lab.attack(team_of(column.model, team), test, trial) for team in column.teams]
+                    heading: [self.lab.attack(team_of(column.model, team), test, setup) for team in column.teams]
                     for heading, column in columns.items()
                 }
                 rows[row] = {heading: fmean(percent(one.success) for one in runs) for heading, runs in results.items()}
@@ -180,8 +180,8 @@ class _Study:
             for row, count in _PIXELS.items():
                 rows[row] = {}
                 for size in _FIXED:
-                    trial = self._pixel_trial(count, stop_early=False)
-                    made = self.made[f"{row}, on KDA"] = self.lab.attack(team_of(attacker, range(size)), test, trial)
+                    setup = self._pixel_setup(count, stop_early=False)
+                    made = self.made[f"{row}, on KDA"] = self.lab.attack(team_of(attacker, range(size)), test, setup)
                     rows[row] |= errors(self.columns([size]), made.images, made.labels)
         title = "Error under OnePixel transferred from a KDA model of the same size with another key"
         return self.table("Table 3", title, f"{len(test):,} images", rows)

@@ -16,28 +16,28 @@ from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import attack, shard_size
-from keyfold.core.checkpoints import Checkpoints, Tensors
-from keyfold.core.images import to_float
-from keyfold.core.progress import note
-from keyfold.core.seeds import derive_seed
-from keyfold.core.threats import Threat, l2_size
 from keyfold.data import Data, Split
 from keyfold.defence import Ensemble, Key
+from keyfold.distributed import parallel_map
 from keyfold.models.identity import digest_of
 from keyfold.models.resumable import trained_once
+from keyfold.support.checkpoints import Checkpoints, Tensors
+from keyfold.support.images import to_float
+from keyfold.support.progress import note
+from keyfold.support.seeds import derive_seed
+from keyfold.threats import Threat, l2_size
 from keyfold.training import Classifier, Diverse, Recipe
 from keyfold.training.diverse import diverse_examples
-from keyfold.training.loop import Course, fit
+from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Stored
 from keyfold.training.trainer import plan_training
-from keyfold.workers import spread
 
 _CPU_SHARD = 128
 _BATCH = 250
 
 
 @dataclass(frozen=True)
-class Trial:
+class AttackSetup:
     """An attack to run. With `stop_early`, each image stops at its first success."""
 
     threat: Threat
@@ -76,12 +76,12 @@ def member_logits(model: Ensemble, images: Tensor) -> Tensor:
 
 
 def _attack_shard(
-    shared: tuple[Ensemble, Trial], job: tuple[Tensor, Tensor, Tensor | None, int], device: torch.device
+    shared: tuple[Ensemble, AttackSetup], job: tuple[Tensor, Tensor, Tensor | None, int], device: torch.device
 ) -> Tensors:
-    (model, trial), (images, labels, target, seed) = shared, job
-    threat, method = trial.threat, trial.method
+    (model, setup), (images, labels, target, seed) = shared, job
+    threat, method = setup.threat, setup.method
     result = attack(
-        model.to(device), images, labels, threat, method, target=target, stop_early=trial.stop_early, seed=seed
+        model.to(device), images, labels, threat, method, target=target, stop_early=setup.stop_early, seed=seed
     )
     return {"images": result.images, "success": result.success, "queries": result.queries}
 
@@ -124,19 +124,19 @@ class Lab:
         model, seed, data = copy.deepcopy(trained), derive_seed(self.seed, role), self.data
         recipe = trained.recipe.but(epochs=epochs)
         work = self._models / digest_of(trained, local, recipe, settings, data.train.fingerprint, seed)
-        course = Course(recipe, data.train, data.val, Checkpoints(work))
+        run = TrainingRun(recipe, data.train, data.val, Checkpoints(work))
         with self.stage(f"Making examples for the {role}"):
-            stored = diverse_examples([local], settings, course, seed, self.device)
+            stored = diverse_examples([local], settings, run, seed, self.device)
         with self.stage(f"Training the {role} further"):
-            fit(role, model.members[0], Stored(model, stored, settings.mix, self.device), course, seed, self.device)
+            fit(role, model.members[0], Stored(model, stored, settings.mix, self.device), run, seed, self.device)
         return model
 
-    def attack(self, model: Ensemble, split: Split, trial: Trial, target: Tensor | None = None) -> Attacked:
+    def attack(self, model: Ensemble, split: Split, setup: AttackSetup, target: Tensor | None = None) -> Attacked:
         """Attack `split`, aiming at the N classes `target` if they are given. Finished shards are kept."""
         images, labels = to_float(split.images).cpu(), split.labels.cpu()
         # A GPU takes as long for a few images as for thousands.
         size = _CPU_SHARD if self.device.type == "cpu" else shard_size(images, self.device)
-        identity = digest_of(model, model.layout.model_dump_json(), trial, self.seed)
+        identity = digest_of(model, model.layout.model_dump_json(), setup, self.seed)
         jobs = {}
         for first in range(0, len(images), size):
             rows = slice(first, first + size)
@@ -145,7 +145,9 @@ class Lab:
             jobs[digest_of(identity, *job)] = job
         kept = {name: tensors for name in jobs if (tensors := self._shards.read(name))}
         missing = [name for name in jobs if name not in kept]
-        for place, tensors in spread(_attack_shard, (model, trial), [jobs[name] for name in missing], self.device):
+        for place, tensors in parallel_map(
+            _attack_shard, (model, setup), [jobs[name] for name in missing], self.device
+        ):
             self._shards.write(missing[place], tensors)
             kept[missing[place]] = tensors
         found, success = (torch.cat([kept[name][part] for name in jobs]) for part in ("images", "success"))

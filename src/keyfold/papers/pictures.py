@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from keyfold.defence import Channel, Key, SignFlips
-from keyfold.evaluation.pages import data_uri, styled
+from keyfold.evaluation.report.html import data_uri, styled
 from keyfold.papers.lab import Attacked
 from keyfold.papers.results import Picture, Table
 
@@ -23,14 +23,14 @@ def _show(axes: Axes, image: Tensor, title: str, brightest: float = 1.0) -> None
 def sign_flips_picture(images: Tensor) -> Picture:
     """Show the first of N×C×H×W images with signs flipped in each sub-band of its DCT, and what that changed."""
     image = images[:1]
-    _, planes, height, width = image.shape
+    _, channels, height, width = image.shape
     with styled(7.5, 3.5) as figure:
         top, bottom = figure.subplots(2, 5)
         _show(top[0], image[0], "Original")
         _show(bottom[0], image.new_full((1, height, width), 0.9), "Sub-bands of the DCT")
         for column, (band, across, down) in enumerate((("V", 1, 3), ("H", 3, 1), ("D", 3, 3), ("L", 1, 1)), 1):
             bottom[0].text(across * width / 4, down * height / 4, band, ha="center", va="center", size=14)
-            seen = Channel(scrambler=SignFlips(bands=band)).lens((planes, height, width), _PUBLIC_KEY, 0)(image)
+            seen = Channel(scrambler=SignFlips(bands=band)).lens((channels, height, width), _PUBLIC_KEY, 0)(image)
             change = (seen - image)[0].abs()
             _show(top[column], seen[0], f"Flips in {band}" + (" (not used)" if band == "L" else ""))
             _show(bottom[column], change, f"Change, up to {change.max():.2f}", float(change.max()) or 1)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from keyfold.core.images import to_float
 from keyfold.data import Data
 from keyfold.nets import Shape
 from keyfold.papers.results import Figures, Published
+from keyfold.support.images import to_float
 
 MNIST, FASHION, CIFAR = "mnist", "fashion-mnist", "cifar10"
 CARLINI, VGG, RESNET = "Carlini's network", "VGG16", "ResNet18"

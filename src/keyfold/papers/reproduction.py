@@ -8,12 +8,6 @@ from typing import Any
 import torch
 
 from keyfold import __version__
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import DataError, OutputError, require
-from keyfold.core.files import PathLike, is_partial, write_atomic
-from keyfold.core.images import shape_text
-from keyfold.core.progress import note
-from keyfold.core.seeds import derive_seed
 from keyfold.data import Data, load_data
 from keyfold.data.inputs import check_outside, check_outside_images
 from keyfold.defence import Key
@@ -26,6 +20,12 @@ from keyfold.papers.page import render
 from keyfold.papers.published import DATASETS, recognise
 from keyfold.papers.results import Reproduction, Setting, Table
 from keyfold.papers.scales import DatScale, KdaScale, dat_scales, kda_scales
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import DataError, OutputError, require
+from keyfold.support.files import PathLike, is_partial, write_atomic
+from keyfold.support.images import shape_text
+from keyfold.support.progress import note
+from keyfold.support.seeds import derive_seed
 
 _PRIVATE = "private"
 _SCALES = ("laptop", "gpu", "paper")

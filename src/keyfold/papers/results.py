@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from keyfold.core.spec import Spec
+from keyfold.support.spec import Spec
 
 
 class Published(Spec):

@@ -2,10 +2,10 @@
 
 from typing import Any, Self
 
-from keyfold.core.spec import Spec
 from keyfold.defence.aggregation import AggregationName
 from keyfold.nets import Shape
 from keyfold.papers.published import CARLINI, RESNET, VGG
+from keyfold.support.spec import Spec
 from keyfold.training import Recipe
 
 _GREY = (1, 28, 28)

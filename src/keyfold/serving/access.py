@@ -4,9 +4,9 @@ import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
-from keyfold.core.errors import require
 from keyfold.models.protocol import TOKEN_VARIABLE
 from keyfold.serving.limits import Refusal
+from keyfold.support.errors import require
 
 SHORTEST_TOKEN = 16
 MAKE_A_TOKEN = f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"

@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from keyfold import __version__
-from keyfold.core.errors import needs_extra
 from keyfold.models.protocol import METADATA, PIXELS, PREDICT, Metadata, Predictions, Problem, checked_token
 from keyfold.serving.access import admit, check_token
 from keyfold.serving.limits import Limits, Refusal
+from keyfold.support.errors import needs_extra
 from keyfold.training import Classifier
 
 with needs_extra("serve"):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from keyfold.core.images import to_float
 from keyfold.nets import Shape
 from keyfold.serving.limits import Refusal
+from keyfold.support.images import to_float
 from keyfold.training import Classifier
 
 _MOST_IMAGES = 128
@@ -21,7 +21,7 @@ _MOST_VALUES = 32 * 3 * 224 * 224
 _log = logging.getLogger(__name__)
 
 
-class Answer(NamedTuple):
+class ModelAnswer(NamedTuple):
     """One image's label (`REJECTED` if the model declines), and its K logits if they were asked for."""
 
     label: int
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
 
 class _Waiting(NamedTuple):
     pixels: bytes
-    answers: "asyncio.Future[list[Answer]]"
+    answers: "asyncio.Future[list[ModelAnswer]]"
 
 
 def batch_size(shape: Shape) -> int:
@@ -51,7 +51,7 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "keyfold model")
         self._worker: asyncio.Task[None] | None = None
 
-    async def answer(self, pixels: bytes) -> list[Answer]:
+    async def answer(self, pixels: bytes) -> list[ModelAnswer]:
         """Return the answers for N×C×H×W bytes."""
         waiting = _Waiting(pixels, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
@@ -87,12 +87,12 @@ class Batcher:
                 waiting.answers.set_result(own)
 
     @torch.inference_mode()
-    def _respond(self, pixels: bytearray) -> list[Answer]:
-        answers: list[Answer] = []
+    def _respond(self, pixels: bytearray) -> list[ModelAnswer]:
+        answers: list[ModelAnswer] = []
         for images in torch.frombuffer(pixels, dtype=torch.uint8).view(-1, *self._model.shape).split(self._batch):
             labels, scores = self._model.respond(to_float(images))
             assert scores is not None
             shown = scores.nan_to_num().tolist() if self._scores else [None] * len(images)
-            answers += map(Answer, labels.tolist(), shown)
+            answers += map(ModelAnswer, labels.tolist(), shown)
             self._on_pass(len(images))
         return answers

@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keyfold.core.errors import ModelError, OutputError, needs_extra
-from keyfold.core.files import PathLike, write_atomic
-from keyfold.core.images import to_float, to_uint8
-from keyfold.core.seeds import generator_for
 from keyfold.defence import Custom
-from keyfold.defence.layout import Lens
+from keyfold.defence.layout import KeyedTransform
 from keyfold.defence.transforms import Basis
 from keyfold.models.onnx_models import open_session
+from keyfold.support.errors import ModelError, OutputError, needs_extra
+from keyfold.support.files import PathLike, write_atomic
+from keyfold.support.images import to_float, to_uint8
+from keyfold.support.seeds import generator_for
 from keyfold.training import Classifier
 
 with needs_extra("onnx"):
@@ -81,9 +81,9 @@ def _check_exportable(model: Classifier) -> None:
 
 def _probes(model: Classifier) -> Tensor:
     """Return 8-bit images from smooth to pure noise, so that a filter takes each of its branches."""
-    generator, (planes, *size) = generator_for(0), model.shape
+    generator, (channels, *size) = generator_for(0), model.shape
     patterns = [
-        F.interpolate(torch.rand(1, planes, side, side, generator=generator), size, mode="bilinear")
+        F.interpolate(torch.rand(1, channels, side, side, generator=generator), size, mode="bilinear")
         for side in torch.linspace(1, max(size), sum(_CHECKED_BATCHES)).int().tolist()
     ]
     return to_float(to_uint8(torch.cat(patterns)))
@@ -92,7 +92,7 @@ def _probes(model: Classifier) -> Tensor:
 def _with_plain_transforms(model: Classifier) -> Classifier:
     """Return a copy whose learnt transforms are plain matrices, as ONNX has no solver to compute them with."""
     plain = copy.deepcopy(model)
-    for lens in [module for module in plain.modules() if isinstance(module, Lens)]:
+    for lens in [module for module in plain.modules() if isinstance(module, KeyedTransform)]:
         if list(lens.basis.parameters()):
             lens.basis = Basis(*(matrix.detach() for matrix in lens.basis.matrices()))
     return plain
@@ -157,10 +157,10 @@ def _verify(content: bytes, model: Classifier, probes: Tensor) -> None:
     logits, labels = (torch.cat([torch.from_numpy(part) for part in parts]) for parts in zip(*outputs, strict=True))
     decided, expected = model.respond(probes)
     assert expected is not None
-    slack = TOLERANCE * expected.abs().amax(1).clamp(min=1)
+    tolerance = TOLERANCE * expected.abs().amax(1).clamp(min=1)
     first, second = expected.topk(2).values.unbind(1)
     # Rounding may settle a near tie either way.
-    clear = (first - second > 2 * slack) & ((model.support(probes) - model.threshold).abs() > 2 * slack)
-    close = logits.shape == expected.shape and ((logits - expected).abs() <= slack[:, None]).all()
+    clear = (first - second > 2 * tolerance) & ((model.support(probes) - model.threshold).abs() > 2 * tolerance)
+    close = logits.shape == expected.shape and ((logits - expected).abs() <= tolerance[:, None]).all()
     if not (close and torch.equal(labels[clear], decided[clear])):
         raise ModelError("this model cannot be exported faithfully, as onnxruntime's answers differ from PyTorch's")

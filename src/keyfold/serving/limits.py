@@ -9,8 +9,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from keyfold.core.errors import require
-from keyfold.core.spec import Spec
+from keyfold.support.errors import require
+from keyfold.support.spec import Spec
 
 BURST_SECONDS = 10
 """A client may spend this many seconds of its rate at once."""

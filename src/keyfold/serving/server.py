@@ -4,8 +4,8 @@ import socket
 from collections.abc import Sequence
 from ipaddress import ip_network
 
-from keyfold.core.errors import SettingError, needs_extra, require
 from keyfold.serving.access import MAKE_A_TOKEN, is_loopback
+from keyfold.support.errors import SettingError, needs_extra, require
 
 with needs_extra("serve"):
     import uvicorn

@@ -11,16 +11,16 @@ from fastapi import Request
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
-from keyfold.core.errors import require
-from keyfold.core.images import REJECTED, shape_text
 from keyfold.defence import Custom
 from keyfold.models.identity import digest_of
 from keyfold.models.protocol import PIXELS, Metadata, Prediction, Predictions
 from keyfold.serving.access import client_of
-from keyfold.serving.batching import Answer, Batcher
+from keyfold.serving.batching import Batcher, ModelAnswer
 from keyfold.serving.limits import Allowances, Capacity, Limits, Refusal
 from keyfold.serving.metrics import Metrics
 from keyfold.serving.uploads import TooManyPixels, check_count, decode, silence_parsers, split_form
+from keyfold.support.errors import require
+from keyfold.support.images import REJECTED, shape_text
 from keyfold.training import Classifier
 
 _BODIES_IN_MEMORY = 16
@@ -133,7 +133,7 @@ class Service:
                 return decode(files, preprocessing, min(most, _SMALL_PIXELS))
         return await asyncio.get_running_loop().run_in_executor(self._decoders, decode, files, preprocessing, most)
 
-    def _prediction(self, answer: Answer) -> Prediction:
+    def _prediction(self, answer: ModelAnswer) -> Prediction:
         shown = {} if answer.scores is None else {"scores": answer.scores}
         if answer.label == REJECTED:
             return Prediction(label=None, index=None, rejected=True, **shown)

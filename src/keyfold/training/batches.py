@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from keyfold.core.devices import gpu_bytes
-from keyfold.core.images import per_image, to_float
-from keyfold.core.threats import TINY
 from keyfold.data import Split
 from keyfold.nets import Shape
+from keyfold.support.devices import gpu_bytes
+from keyfold.support.images import per_image, to_float
+from keyfold.threats import TINY
 
 _SHARE_OF_GPU = 0.25
 _MOST_REMEMBERED = 1 << 30
@@ -56,7 +56,7 @@ def augment(images: Tensor, shift: int, flip: bool, generator: torch.Generator) 
     return shown, flat(down % height, across % width)
 
 
-class Feeder:
+class BatchLoader:
     """Serves a split as batches on `device`. Only a batch at a time is ever held as floats."""
 
     def __init__(self, split: Split, size: int, shift: int, flip: bool, device: torch.device) -> None:
@@ -77,7 +77,7 @@ class Feeder:
             yield Batch(images, self.labels[rows], rows, places)
 
 
-class Memory:
+class PerturbationMemory:
     """Each training image's last perturbation, at one byte a value. Past 1 GiB, images share a slot."""
 
     def __init__(self, count: int, shape: Shape, device: torch.device) -> None:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import ModelError
 from keyfold.data import Data, Split
+from keyfold.support.errors import ModelError
 from keyfold.training.classifier import Classifier
 
 _IMAGES = 2000

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.images import check_images, to_float
-from keyfold.core.oracle import consult
-from keyfold.core.seeds import fenced_globals, fresh_seed
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model, Response
 from keyfold.data import Preprocessing
 from keyfold.defence import Ensemble, Key, Layout
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
+from keyfold.support.images import check_images, to_float
+from keyfold.support.seeds import fork_rng, fresh_seed
 from keyfold.training.recipe import Recipe
 from keyfold.training.starting_weights import PUBLISHED, UNKNOWN, starting_weights
 
-_TOO_FEW_TO_STUDY = 16
+_TOO_FEW_TO_PROBE = 16
 
 
 def network_for(layout: Layout, channel: int, architecture: Architecture, shape: Shape, classes: int) -> nn.Module:
@@ -64,7 +64,7 @@ class Classifier(Ensemble):
     ) -> None:
         layout, shape = recipe.layout, preprocessing.shape
         architecture = replace(architecture, outputs=recipe.outputs)
-        with fenced_globals(seed, torch.device("cpu")):
+        with fork_rng(seed, torch.device("cpu")):
             networks = [network_for(layout, j, architecture, shape, len(classes)) for j, _ in layout.members]
             super().__init__(layout, shape, len(classes), networks, key)
         self.recipe, self.architecture, self.classes, self.preprocessing = recipe, architecture, classes, preprocessing
@@ -105,7 +105,7 @@ class Classifier(Ensemble):
         images = check_images(images)
         if not len(images):
             return Response(torch.zeros(0, dtype=torch.long), torch.zeros(0, self.class_count))
-        if len(images) <= min(batch_size, _TOO_FEW_TO_STUDY):
+        if len(images) <= min(batch_size, _TOO_FEW_TO_PROBE):
             # If the model fails, or its scores are not finite, the study below says why.
             with suppress(RuntimeError, ValueError, AssertionError), self.borrowed(fresh_seed(), self.threshold.device):
                 labels, scores = self.respond(images)
@@ -116,7 +116,7 @@ class Classifier(Ensemble):
 
 def predict_in_batches(model: Model, images: Tensor, batch_size: int = 1024) -> Response:
     """Return any model's labels for N images, and its N×K logits if it shows them, on the CPU."""
-    with consult(model, images, fresh_seed(), tune=len(images) > 64, gradients=False) as oracle:
+    with open_oracle(model, images, fresh_seed(), tune=len(images) > 64, gradients=False) as oracle:
         size = min(batch_size, oracle.chunk)
         parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
     scores = [part.scores.cpu() for part in parts if part.scores is not None]

@@ -6,14 +6,14 @@ from torch import Tensor
 from keyfold.attacks.catalogue import check_fit
 from keyfold.attacks.run import attack
 from keyfold.core.oracle import Access
-from keyfold.core.seeds import derive_seed, generator_for
-from keyfold.core.threats import Threat, parse_threat
 from keyfold.core.victim import Model
 from keyfold.data import Split
-from keyfold.training.loop import Course
+from keyfold.distributed import parallel_map
+from keyfold.support.seeds import derive_seed, generator_for
+from keyfold.threats import Threat, parse_threat
+from keyfold.training.loop import TrainingRun
 from keyfold.training.objectives import scaled
 from keyfold.training.recipe import Diverse, Examples, Recipe
-from keyfold.workers import spread
 
 _Job = tuple[int, Examples, Threat, Split, Tensor | None, int]
 
@@ -27,23 +27,21 @@ def threats_of(recipe: Recipe, settings: Diverse) -> list[Threat]:
     return threats
 
 
-def diverse_examples(local: list[Model], settings: Diverse, course: Course, seed: int, device: torch.device) -> Split:
+def diverse_examples(local: list[Model], settings: Diverse, run: TrainingRun, seed: int, device: torch.device) -> Split:
     """Attack random training images on each local model, and return the examples with their true labels."""
     jobs: list[_Job] = []
-    for number, (examples, threat) in enumerate(
-        zip(settings.attacks, threats_of(course.recipe, settings), strict=True)
-    ):
+    for number, (examples, threat) in enumerate(zip(settings.attacks, threats_of(run.recipe, settings), strict=True)):
         generator = generator_for(derive_seed(seed, number))
-        order = torch.randperm(len(course.train), generator=generator)
+        order = torch.randperm(len(run.train), generator=generator)
         for owner, rows in enumerate(order[: examples.count].tensor_split(len(local))):
-            split = course.train[rows]
-            target = _wrong_classes(split.labels, course.train.labels, generator) if examples.targeted else None
+            split = run.train[rows]
+            target = _wrong_classes(split.labels, run.train.labels, generator) if examples.targeted else None
             jobs.append((owner, examples, threat, split, target, derive_seed(seed, number, owner)))
-    made = {number: course.checkpoints.read(f"examples {number}") for number in range(len(jobs))}
+    made = {number: run.checkpoints.read(f"examples {number}") for number in range(len(jobs))}
     missing = [number for number, tensors in made.items() if tensors is None]
-    for place, tensors in spread(_generate, local, [jobs[number] for number in missing], device):
+    for place, tensors in parallel_map(_generate, local, [jobs[number] for number in missing], device):
         made[missing[place]] = tensors
-        course.checkpoints.write(f"examples {missing[place]}", tensors)
+        run.checkpoints.write(f"examples {missing[place]}", tensors)
     images = torch.cat([tensors["images"] for tensors in made.values() if tensors])
     return Split(images, torch.cat([job[3].labels.cpu() for job in jobs]))
 

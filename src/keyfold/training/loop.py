@@ -10,29 +10,29 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.checkpoints import Checkpoints, Tensors, nested, section
-from keyfold.core.errors import ModelError, require
-from keyfold.core.progress import note, progress
 from keyfold.core.replay import Replays, replayable
-from keyfold.core.seeds import derive_seed, fenced_globals, generator_for, seed_globals
-from keyfold.core.tuning import has_fast_bfloat16, keep_freed_memory
+from keyfold.core.shortcuts import has_fast_bfloat16, keep_freed_memory
 from keyfold.core.victim import Victim
 from keyfold.data import Split
-from keyfold.training.batches import Batch, Feeder
-from keyfold.training.objectives import Moment, Objective, Online
+from keyfold.support.checkpoints import Checkpoints, Tensors, nested, section
+from keyfold.support.errors import ModelError, require
+from keyfold.support.progress import note, progress
+from keyfold.support.seeds import derive_seed, fork_rng, generator_for, seed_globals
+from keyfold.training.batches import Batch, BatchLoader
+from keyfold.training.objectives import Objective, Online, StepState
 from keyfold.training.optimiser import Optimiser
 from keyfold.training.recipe import Recipe
-from keyfold.training.watch import Watch, copy_into, held_out_accuracy
+from keyfold.training.validation import BestWeights, copy_into, held_out_accuracy
 
 _STEPS_BETWEEN_CHECKS = 100
 _WORK_PER_CHECKPOINT = 10
 _FEW_STEPS = 5
-_DODGED = 0.15
+_OVERFITTING_GAP = 0.15
 _STAIRS = 16
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingRun:
     """What the stages of one training run share: a settled recipe, the data, and where to keep checkpoints."""
 
     recipe: Recipe
@@ -41,14 +41,14 @@ class Course:
     checkpoints: Checkpoints
 
 
-def fit(name: str, part: nn.Module, objective: Objective, course: Course, seed: int, device: torch.device) -> None:
+def fit(name: str, part: nn.Module, objective: Objective, run: TrainingRun, seed: int, device: torch.device) -> None:
     """Train `part` of the objective's model in place, going on from the checkpoint `name` if there is one.
 
     Every epoch has its own seed, so a resumed run repeats an unbroken one.
     """
     keep_freed_memory()
-    with torch.inference_mode(False), fenced_globals(seed, device), _only(part, objective.model):
-        _Loop(name, part, objective, course, device).run(seed)
+    with torch.inference_mode(False), fork_rng(seed, device), _only(part, objective.model):
+        _Loop(name, part, objective, run, device).train(seed)
     objective.model.eval()
 
 
@@ -66,34 +66,36 @@ def _only(part: nn.Module, model: nn.Module) -> Iterator[None]:
 
 
 class _Loop:
-    def __init__(self, name: str, part: nn.Module, objective: Objective, course: Course, device: torch.device) -> None:
-        recipe = course.recipe
+    def __init__(
+        self, name: str, part: nn.Module, objective: Objective, run: TrainingRun, device: torch.device
+    ) -> None:
+        recipe = run.recipe
         assert recipe.epochs and recipe.batch_size and recipe.shift is not None
-        self.name, self.part, self.objective, self.course, self.device = name, part, objective, course, device
+        self.name, self.part, self.objective, self.run, self.device = name, part, objective, run, device
         self.epochs = recipe.epochs
         self.recorded = device.type == "cuda" and replayable(objective.model)
-        self.feeder = Feeder(course.train, recipe.batch_size, recipe.shift, recipe.flip, device)
-        self.total = self.epochs * self.feeder.steps
+        self.loader = BatchLoader(run.train, recipe.batch_size, recipe.shift, recipe.flip, device)
+        self.total = self.epochs * self.loader.steps
         parameters = [weight for weight in part.parameters() if weight.requires_grad]
         require(parameters, "the network has no parameters that require a gradient, so nothing can be trained")
         self.optimiser = Optimiser(parameters, recipe)
         self.weights: Tensors = dict(part.state_dict())
         floats = {name: tensor for name, tensor in self.weights.items() if tensor.is_floating_point()}
         self.average = {name: tensor.clone() for name, tensor in floats.items()} if recipe.averaging else {}
-        self.watch = Watch(self.weights, len(course.val)) if objective.threats and len(course.val) else None
+        self.best = BestWeights(self.weights, len(run.val)) if objective.threats and len(run.val) else None
 
     def _live(self) -> Tensors:
-        watched = self.watch.state() if self.watch else {}
+        watched = self.best.state() if self.best else {}
         return nested(
             weights=self.weights,
             average=self.average,
             objective=self.objective.state(),
-            watch=watched,
+            best=watched,
             optimiser=self.optimiser.state(),
         )
 
-    def run(self, seed: int) -> None:
-        checkpoints, done = self.course.checkpoints, 0
+    def train(self, seed: int) -> None:
+        checkpoints, done = self.run.checkpoints, 0
         if saved := checkpoints.read(self.name):
             done = int(saved["epochs"])
             if done == self.epochs:
@@ -103,11 +105,11 @@ class _Loop:
             note(f"Going on with {self.name} after epoch {done} of {self.epochs}.")
         due = 0.0
         with progress(f"Training {self.name}", self.total) as advance:
-            advance(done * self.feeder.steps)
+            advance(done * self.loader.steps)
             for epoch in range(done, self.epochs):
                 for _ in self._epoch(epoch, derive_seed(seed, epoch)):
                     advance(1)
-                self._review(epoch + 1)
+                self._validate(epoch + 1)
                 # An epoch that is hardly longer than writing its checkpoint is cheaper to repeat.
                 if epoch + 1 < self.epochs and (start := time.monotonic()) >= due:
                     checkpoints.write(self.name, self._live() | {"epochs": torch.tensor(epoch + 1)})
@@ -120,16 +122,16 @@ class _Loop:
         generator, last = generator_for(seed, self.device), None
         self.objective.model.eval()
         self.part.train()
-        for step, batch in enumerate(self.feeder.epoch(generator), epoch * self.feeder.steps):
+        for step, batch in enumerate(self.loader.epoch(generator), epoch * self.loader.steps):
             phase = (step + 0.5) / self.total
-            moment = Moment(self._budget_share(phase), epoch == 0, generator)
+            state = StepState(self._budget_share(phase), epoch == 0, generator)
             self.optimiser.schedule(phase)
-            if moment != last:
-                last, replays = moment, Replays(generator=generator)
-            work, tensors = partial(self._step, moment), [part for part in vars(batch).values() if part is not None]
+            if state != last:
+                last, replays = state, Replays(generator=generator)
+            work, tensors = partial(self._step, state), [part for part in vars(batch).values() if part is not None]
             [loss] = replays.run("step", work, *tensors) if self.recorded else work(*tensors)
             if self.average:
-                share = max(1 / (self.course.recipe.averaging * self.total + 1), 8 / (step + 8))
+                share = max(1 / (self.run.recipe.averaging * self.total + 1), 8 / (step + 8))
                 torch._foreach_lerp_(list(self.average.values()), [self.weights[name] for name in self.average], share)
             yield
         if not loss.isfinite():
@@ -140,14 +142,14 @@ class _Loop:
         # Each budget needs a recording of its own.
         return math.ceil(share * _STAIRS) / _STAIRS if self.recorded else share
 
-    def _step(self, moment: Moment, *tensors: Tensor) -> list[Tensor]:
+    def _step(self, state: StepState, *tensors: Tensor) -> list[Tensor]:
         """Train on the batch that `tensors` make up, and return its loss."""
         batch, objective = Batch(*tensors), self.objective
         attacks = isinstance(objective, Online)
         with torch.autocast(self.device.type, torch.bfloat16, has_fast_bfloat16(self.device), cache_enabled=False):
             if attacks:
                 self.part.eval()
-            examples = objective.examples(batch, moment)
+            examples = objective.examples(batch, state)
             if attacks:
                 self.part.train()
             with torch.enable_grad():
@@ -159,34 +161,34 @@ class _Loop:
 
     def _accuracy(self, steps: int = 10) -> float:
         assert isinstance(self.objective.model, Victim)
-        return held_out_accuracy(self.objective.model, self.course.val, self.objective.threats, steps)
+        return held_out_accuracy(self.objective.model, self.run.val, self.objective.threats, steps)
 
-    def _review(self, done: int) -> None:
-        if self.watch is None or done == self.epochs or done % -(-_STEPS_BETWEEN_CHECKS // self.feeder.steps):
+    def _validate(self, done: int) -> None:
+        if self.best is None or done == self.epochs or done % -(-_STEPS_BETWEEN_CHECKS // self.loader.steps):
             return
         accuracy = self._accuracy()
-        self.watch.offer(self.weights, accuracy)
-        if self.watch.collapsed(accuracy):
+        self.best.offer(self.weights, accuracy)
+        if self.best.collapsed(accuracy):
             note(
-                f"Held-out robust accuracy fell from {float(self.watch.record):.0%} to {accuracy:.0%} in epoch {done}: "
+                f"Held-out robust accuracy fell from {float(self.best.record):.0%} to {accuracy:.0%} in epoch {done}: "
                 "going back to the best weights, with a stronger attack."
             )
-            copy_into(self.weights, self.watch.best)
-            copy_into(self.average, self.watch.best)
+            copy_into(self.weights, self.best.best)
+            copy_into(self.average, self.best.best)
             torch._foreach_zero_(list(self.optimiser.state().values()))
-            self.objective.harden()
+            self.objective.add_attack_steps()
         # Until it has met the whole budget, a network is merely easy prey for a longer attack.
-        elif done / self.epochs > self.objective.ramp and self._dodges(accuracy):
+        elif done / self.epochs > self.objective.ramp and self._overfits_its_attack(accuracy):
             note(f"After epoch {done} the network dodges its training attack: going on with a stronger one.")
-            self.objective.harden()
+            self.objective.add_attack_steps()
 
-    def _dodges(self, accuracy: float) -> bool:
+    def _overfits_its_attack(self, accuracy: float) -> bool:
         """A network can learn to dodge a short attack before it has any robust accuracy to lose."""
         steps = int(self.objective.steps) if isinstance(self.objective, Online) else _FEW_STEPS
-        return steps < _FEW_STEPS and self._accuracy(steps) > accuracy + _DODGED
+        return steps < _FEW_STEPS and self._accuracy(steps) > accuracy + _OVERFITTING_GAP
 
     def _finish(self) -> None:
         copy_into({name: self.weights[name] for name in self.average}, self.average)
-        if self.watch and self.watch.worse(self._accuracy()):
+        if self.best and self.best.worse(self._accuracy()):
             note("An earlier epoch did clearly better on held-out images, so its weights are kept.")
-            copy_into(self.weights, self.watch.best)
+            copy_into(self.weights, self.best.best)

@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from keyfold.attacks import PGD
-from keyfold.core.errors import ModelError
 from keyfold.core.losses import Goal, Loss
-from keyfold.core.oracle import Oracle, consult
+from keyfold.core.oracle import Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
-from keyfold.core.search import Probe, Search
-from keyfold.core.seeds import generator_for
-from keyfold.core.threats import Threat
-from keyfold.core.tone import THROUGH_THE_CURVE
+from keyfold.core.search import GradientPass, Search
 from keyfold.data import Split
 from keyfold.defence import Ensemble
-from keyfold.training.batches import Batch, Memory
+from keyfold.defence.tone import THROUGH_THE_CURVE
+from keyfold.support.errors import ModelError
+from keyfold.support.seeds import generator_for
+from keyfold.threats import Threat
+from keyfold.training.batches import Batch, PerturbationMemory
 from keyfold.training.recipe import Adversarial
 
 _SPARSE_STEPS = 2
@@ -28,7 +28,7 @@ _TRADES_NOISE = 0.001
 
 
 @dataclass(frozen=True)
-class Moment:
+class StepState:
     """Where a step stands: the share of the budget that it may use, whether it is the first epoch, its randomness."""
 
     share: float
@@ -48,7 +48,7 @@ class Objective:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
-    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+    def examples(self, batch: Batch, state: StepState) -> Tensor:
         """Return the images to show the model for this batch."""
         return batch.images
 
@@ -60,7 +60,7 @@ class Objective:
         """Return the live tensors that a checkpoint must hold."""
         return {}
 
-    def harden(self) -> None:
+    def add_attack_steps(self) -> None:
         """Make the examples stronger, after the model has learned to dodge them."""
 
 
@@ -71,9 +71,9 @@ class Denoising(Objective):
         super().__init__(model)
         self.deviation = deviation
 
-    def examples(self, batch: Batch, moment: Moment) -> Tensor:
-        noise = torch.empty_like(batch.images).normal_(generator=moment.generator)
-        level = noise.new_empty(len(noise), 1, 1, 1).uniform_(0, self.deviation, generator=moment.generator)
+    def examples(self, batch: Batch, state: StepState) -> Tensor:
+        noise = torch.empty_like(batch.images).normal_(generator=state.generator)
+        level = noise.new_empty(len(noise), 1, 1, 1).uniform_(0, self.deviation, generator=state.generator)
         return (batch.images + level * noise).clamp_(0, 1)
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
@@ -87,9 +87,9 @@ class Stored(Objective):
         super().__init__(model)
         self.images, self.labels, self.mix = stored.images.to(device), stored.labels.to(device), mix
 
-    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+    def examples(self, batch: Batch, state: StepState) -> Tensor:
         count = math.ceil(self.mix * len(batch.labels))
-        self._drawn = torch.randint(len(self.labels), (count,), generator=moment.generator, device=self.labels.device)
+        self._drawn = torch.randint(len(self.labels), (count,), generator=state.generator, device=self.labels.device)
         return torch.cat([batch.images, self.images[self._drawn]])
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class _TradesSearch(Search):
     def _clean(self) -> Tensor:
         return self.oracle.logits(self.images).log_softmax(1)
 
-    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> Probe:
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
         return super().gradient(points, _divergence, Goal(self.active(self._clean)), offer=offer)
 
 
@@ -139,22 +139,22 @@ class Online(Objective):
         self.threats = [scaled(threat, max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
         # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
-        with consult(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
+        with open_oracle(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
             gradient = probed.traits.gradient
         if gradient == "none":
             raise ModelError(f"adversarial training cannot run, as {NO_GRADIENT}")
-        views = model.views() if gradient == "own" else probed.victim.views()
-        self.oracle.view = views.get(THROUGH_THE_CURVE, next(iter(views.values())))
-        self.memories = [Memory(count, model.shape, device) if settings.warm else None for _ in threats]
+        gradient_paths = model.gradient_paths() if gradient == "own" else probed.victim.gradient_paths()
+        self.oracle.path = gradient_paths.get(THROUGH_THE_CURVE, next(iter(gradient_paths.values())))
+        self.memories = [PerturbationMemory(count, model.shape, device) if settings.warm else None for _ in threats]
         self.steps = torch.tensor(settings.steps)
         self.search_type = _TradesSearch if settings.trades else Search
 
-    def examples(self, batch: Batch, moment: Moment) -> Tensor:
+    def examples(self, batch: Batch, state: StepState) -> Tensor:
         count = math.ceil(self.attacked * len(batch.labels))
-        rows = self._deal(count, moment.generator)
+        rows = self._deal(count, state.generator)
         jobs = zip(rows.clamp(max=count - 1), self.threats, self.memories, strict=True)
         made = torch.cat(
-            [self._attack(batch[own], scaled(threat, moment.share), memory, moment) for own, threat, memory in jobs]
+            [self._attack(batch[own], scaled(threat, state.share), memory, state) for own, threat, memory in jobs]
         )
         return torch.cat([torch.empty_like(made).index_copy_(0, rows.flatten(), made)[:count], batch.images[count:]])
 
@@ -171,18 +171,18 @@ class Online(Objective):
         turn = torch.randint(threats, (1,), generator=generator, device=device)
         return torch.cat([rows, even + (torch.arange(threats, device=device)[:, None] + turn) % threats], 1)
 
-    def _attack(self, batch: Batch, threat: Threat, memory: Memory | None, moment: Moment) -> Tensor:
+    def _attack(self, batch: Batch, threat: Threat, memory: PerturbationMemory | None, state: StepState) -> Tensor:
         if not threat.radius:
             return batch.images
         sparse = threat.norm == "l0"
         # Perturbations are remembered as a share of the budget, so that they grow with its ramp.
         unit = 1.0 if sparse else threat.radius
-        start = batch.images + memory.recall(batch) * unit if memory and not moment.first_epoch else None
+        start = batch.images + memory.recall(batch) * unit if memory and not state.first_epoch else None
         if self.settings.trades and start is not None:
             # An image with no remembered perturbation would start where the divergence has no gradient.
-            start += torch.empty_like(start).normal_(0, _TRADES_NOISE, generator=moment.generator)
+            start += torch.empty_like(start).normal_(0, _TRADES_NOISE, generator=state.generator)
         search = self.search_type(
-            self.oracle, batch.images, Goal(batch.labels), threat, moment.generator, stop_early=False, start=start
+            self.oracle, batch.images, Goal(batch.labels), threat, state.generator, stop_early=False, start=start
         )
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
@@ -208,5 +208,5 @@ class Online(Objective):
         }
         return remembered | {"steps": self.steps}
 
-    def harden(self) -> None:
+    def add_attack_steps(self) -> None:
         self.steps += 2

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from keyfold.core.checkpoints import Tensors
-from keyfold.core.tuning import has_fast_bfloat16
+from keyfold.core.shortcuts import has_fast_bfloat16
+from keyfold.support.checkpoints import Tensors
 from keyfold.training.recipe import Recipe
 
 _WARM_UP = 0.1

@@ -8,12 +8,12 @@ from pydantic import Field, field_validator, model_validator
 
 from keyfold.attacks import Attack
 from keyfold.attacks.catalogue import method_named
-from keyfold.core.errors import SettingError, no_such, require
 from keyfold.core.logits import Outputs
-from keyfold.core.spec import Spec
-from keyfold.core.threats import Threat, parse_threat
 from keyfold.defence import Layout
 from keyfold.nets import Shape
+from keyfold.support.errors import SettingError, no_such, require
+from keyfold.support.spec import Spec
+from keyfold.threats import Threat, parse_threat
 
 Threats = Threat | str | Sequence[Threat | str]
 DEFAULT_THREAT = "linf:8/255"

@@ -8,28 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from keyfold.core.checkpoints import Checkpoints, Tensors
-from keyfold.core.devices import Device, choose_device
-from keyfold.core.errors import DataError
-from keyfold.core.files import PathLike
-from keyfold.core.images import check_labels
-from keyfold.core.progress import note
-from keyfold.core.seeds import derive_seed, fenced_globals, fresh_seed
-from keyfold.core.threats import parse_threat
 from keyfold.core.victim import Model
 from keyfold.data import Data, Split, load_data
 from keyfold.defence import Autoencoder, Channel, Ensemble, Key, Layout
 from keyfold.defence.key import as_key
 from keyfold.defence.layout import channel_key
+from keyfold.distributed import parallel_map
 from keyfold.nets import Architecture, Shape, architecture_for
 from keyfold.nets.catalogue import Factory, network_outputs
+from keyfold.support.checkpoints import Checkpoints, Tensors
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import DataError
+from keyfold.support.files import PathLike
+from keyfold.support.images import check_labels
+from keyfold.support.progress import note
+from keyfold.support.seeds import derive_seed, fork_rng, fresh_seed
+from keyfold.threats import parse_threat
 from keyfold.training.chance import check_learned
 from keyfold.training.classifier import Classifier, network_for
 from keyfold.training.diverse import diverse_examples, threats_of
-from keyfold.training.loop import Course, fit
+from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Denoising, Objective, Online, Stored
 from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, Threats, recipe_for
-from keyfold.workers import spread
 
 Arch = str | Factory | Architecture | None
 
@@ -100,13 +100,13 @@ def train(
     plan = plan_training(data, recipe, arch=arch, **({"threats": threat} | changes))
     generated = Key.generate() if key is None and plan.recipe.layout.keyed else None
     chosen = fresh_seed() if seed is None else seed
-    model = carry_out(plan, generated if key is None else as_key(key), chosen, choose_device(device))
+    model = run_training(plan, generated if key is None else as_key(key), chosen, choose_device(device))
     check_learned(model, plan.data)
     model.generated_key, model.seeded = generated, seed is not None
     return model
 
 
-def carry_out(
+def run_training(
     plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Path | None = None
 ) -> Classifier:
     """Train as `plan` says. `checkpoints` is a folder that belongs to this plan, key and seed alone."""
@@ -118,9 +118,9 @@ def carry_out(
     seed = derive_seed(seed, key.derive("training").check if key else None)
     model = Classifier(recipe, plan.architecture, data.classes, data.preprocessing, key, seed=seed).to(device)
     model.trained_on = torch.cat([data.train.hashes, data.val.hashes]).unique()
-    course = Course(recipe, data.train, data.val, Checkpoints(checkpoints))
+    run = TrainingRun(recipe, data.train, data.val, Checkpoints(checkpoints))
     if isinstance(layout.filter, Autoencoder):
-        brief = replace(course, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
+        brief = replace(run, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
         fit(
             "the filter",
             model.filter,
@@ -129,16 +129,16 @@ def carry_out(
             derive_seed(seed, "filter"),
             device,
         )
-    shared = _Shared(course, plan.architecture, model.shape, model.class_count, _on_cpu(model.filter))
+    shared = _Shared(run, plan.architecture, model.shape, model.class_count, _on_cpu(model.filter))
     if isinstance(recipe.examples, Diverse):
         local = _local_models(shared, recipe.examples, derive_seed(seed, "local"), device)
-        stored = diverse_examples(local, recipe.examples, course, derive_seed(seed, "examples"), device)
+        stored = diverse_examples(local, recipe.examples, run, derive_seed(seed, "examples"), device)
         shared = replace(shared, stored=stored)
     jobs = [
         _Job(f"network {number + 1} of {len(layout.members)}", j, i, channel_key(key, j), derive_seed(seed, j, i))
         for number, (j, i) in enumerate(layout.members)
     ]
-    for number, weights in spread(_train_member, shared, jobs, device):
+    for number, weights in parallel_map(_train_member, shared, jobs, device):
         model.members[number].load_state_dict(weights)
     _train_together(model, shared, seed, device)
     if layout.reject:
@@ -148,7 +148,7 @@ def carry_out(
 
 @dataclass(frozen=True)
 class _Shared:
-    course: Course
+    run: TrainingRun
     architecture: Architecture
     shape: Shape
     classes: int
@@ -173,8 +173,8 @@ def _on_cpu(module: nn.Module) -> Tensors:
 
 def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
     """Return the job's network behind the filter and its lens, as the paper's equation 7 trains it."""
-    layout = shared.course.recipe.layout
-    with fenced_globals(derive_seed(job.seed, "weights"), torch.device("cpu")):
+    layout = shared.run.recipe.layout
+    with fork_rng(derive_seed(job.seed, "weights"), torch.device("cpu")):
         network = network_for(layout, job.channel, shared.architecture, shared.shape, shared.classes)
         front = Layout(filter=layout.filter, noise=layout.noise, tone=layout.tone, aggregation="logits")
         model = Ensemble(front, shared.shape, shared.classes, [network])
@@ -184,40 +184,40 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
 
 
 def _objective(model: Ensemble, shared: _Shared, device: torch.device) -> Objective:
-    recipe = shared.course.recipe
+    recipe = shared.run.recipe
     if isinstance(recipe.examples, Adversarial):
         threats = [parse_threat(threat) for threat in recipe.threats]
-        return Online(model, recipe.examples, threats, len(shared.course.train), device, recipe.strength)
+        return Online(model, recipe.examples, threats, len(shared.run.train), device, recipe.strength)
     if isinstance(recipe.examples, Diverse) and shared.stored:
         return Stored(model, shared.stored, recipe.examples.mix, device)
     return Objective(model)
 
 
 def _train_member(shared: _Shared, job: _Job, device: torch.device) -> Tensors:
-    model, course, name = _alone(shared, job, device), shared.course, job.name
-    member, recipe = model.members[0], course.recipe
+    model, run, name = _alone(shared, job, device), shared.run, job.name
+    member, recipe = model.members[0], run.recipe
     if isinstance(recipe.examples, Diverse):
-        fit(name, member, Objective(model), course, derive_seed(job.seed, "clean"), device)
+        fit(name, member, Objective(model), run, derive_seed(job.seed, "clean"), device)
         further = recipe.but(epochs=math.ceil(recipe.examples.further * (recipe.epochs or 1)))
-        course, name = replace(course, recipe=further), f"{name}, further"
-    fit(name, member, _objective(model, shared, device), course, job.seed, device)
+        run, name = replace(run, recipe=further), f"{name}, further"
+    fit(name, member, _objective(model, shared, device), run, job.seed, device)
     return _on_cpu(member)
 
 
 def _local_models(shared: _Shared, settings: Diverse, seed: int, device: torch.device) -> list[Model]:
     layout = Layout(channels=tuple(Channel(arch=name) for name in settings.local))
-    course = replace(shared.course, recipe=shared.course.recipe.but(layout=layout, examples=Clean()))
-    shared = replace(shared, course=course, filter={})
+    run = replace(shared.run, recipe=shared.run.recipe.but(layout=layout, examples=Clean()))
+    shared = replace(shared, run=run, filter={})
     jobs = [_Job(f"local model {j + 1}", j, 0, None, derive_seed(seed, j)) for j in range(len(settings.local))]
     models = [_alone(shared, job, device).eval() for job in jobs]
-    for number, weights in spread(_train_member, shared, jobs, device):
+    for number, weights in parallel_map(_train_member, shared, jobs, device):
         models[number].members[0].load_state_dict(weights)
     return list(models)
 
 
 def _train_together(model: Ensemble, shared: _Shared, seed: int, device: torch.device) -> None:
     """Fit a learned aggregation on the finished networks, then tune all of it at once (the paper's equation 6)."""
-    recipe = shared.course.recipe
+    recipe = shared.run.recipe
     stages: list[tuple[str, nn.Module, int]] = [
         ("the aggregation", model.aggregation, int(recipe.layout.aggregation == "learned")),
         ("all networks together", model, recipe.joint_epochs),
@@ -228,12 +228,12 @@ def _train_together(model: Ensemble, shared: _Shared, seed: int, device: torch.d
             if isinstance(recipe.examples, Adversarial):
                 # These stages start with no remembered perturbations, and from networks that need no ramp.
                 gentle = gentle.but(examples=recipe.examples.but(ramp=0, steps=max(3, recipe.examples.steps)))
-            stage = replace(shared, course=replace(shared.course, recipe=gentle))
-            fit(name, part, _objective(model, stage, device), stage.course, derive_seed(seed, name), device)
+            stage = replace(shared, run=replace(shared.run, recipe=gentle))
+            fit(name, part, _objective(model, stage, device), stage.run, derive_seed(seed, name), device)
 
 
 def calibrate(model: Ensemble, val: Split, seed: int, device: torch.device) -> None:
     """Set the threshold below which the layout's share of the clean validation images falls."""
-    with torch.no_grad(), fenced_globals(derive_seed(seed, "reject"), device):
+    with torch.no_grad(), fork_rng(derive_seed(seed, "reject"), device):
         support = torch.cat([model.support(images) for images in val.images.split(256)]).sort().values
     model.threshold.copy_(support[int(model.layout.reject * len(support))])

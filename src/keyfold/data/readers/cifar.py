@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from keyfold.core.errors import DataError
 from keyfold.data.source import TEST, TRAIN, Source, reading, split_column
+from keyfold.support.errors import DataError
 
 MAX_MEMBER_BYTES = 200_000_000  # CIFAR-100's training file has 155 MB.
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from keyfold.core.errors import DataError
-from keyfold.core.progress import note
 from keyfold.data import pixels
 from keyfold.data.classes import check_spelling, number
 from keyfold.data.source import TRAIN, Encoded, Source, is_generic, listed, split_in
+from keyfold.support.errors import DataError
+from keyfold.support.progress import note
 
 # Formats that cannot be decoded are here too, so that such photos are named in an error rather than passed over.
 IMAGE_SUFFIXES = {

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from keyfold.core.errors import DataError, needs_extra
-from keyfold.core.files import cache_folder, write_atomic
-from keyfold.core.progress import note, progress
 from keyfold.data.classes import resolve
 from keyfold.data.readers.parquet import read_shards
 from keyfold.data.readers.shards import Splits, choose_splits, configuration, declared_splits, infer_splits, is_shard
 from keyfold.data.source import SPLIT_NAMES, Source, listed, reading
+from keyfold.support.errors import DataError, needs_extra
+from keyfold.support.files import cache_folder, write_atomic
+from keyfold.support.progress import note, progress
 
 SHORT_NAMES = {"mnist": "ylecun/mnist", "fashion-mnist": "zalando-datasets/fashion_mnist", "cifar10": "uoft-cs/cifar10"}
 

@@ -12,10 +12,10 @@ from typing import IO, cast
 import numpy as np
 import torch
 
-from keyfold.core.errors import DataError
-from keyfold.core.images import shape_text
 from keyfold.data.source import TRAIN, Source, listed, reading, split_column, split_in
 from keyfold.data.storage import CHUNK_BYTES, collect
+from keyfold.support.errors import DataError
+from keyfold.support.images import shape_text
 
 NAME = re.compile(r"(.*?)(images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
 

@@ -4,9 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from keyfold.core.errors import DataError
-from keyfold.core.files import PathLike
-from keyfold.core.progress import note
 from keyfold.data.readers import cifar, hub, idx
 from keyfold.data.readers.folders import entries, has_image_suffix, read_folders, unwrap
 from keyfold.data.readers.npz import read_npz
@@ -14,6 +11,9 @@ from keyfold.data.readers.parquet import read_parquet
 from keyfold.data.readers.shards import is_shard
 from keyfold.data.readers.tables import read_tables
 from keyfold.data.source import Source, is_generic, listed, split_in
+from keyfold.support.errors import DataError
+from keyfold.support.files import PathLike
+from keyfold.support.progress import note
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 

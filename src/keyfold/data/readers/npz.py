@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from keyfold.core.errors import DataError
-from keyfold.core.images import shape_text
 from keyfold.data.classes import number
 from keyfold.data.readers.objects import as_images, as_labels
 from keyfold.data.source import TRAIN, Source, listed, reading, split_column, split_in
 from keyfold.data.storage import CHUNK_BYTES, collect, join
+from keyfold.support.errors import DataError
+from keyfold.support.images import shape_text
 
 _ROLES = {
     **dict.fromkeys(("x", "image", "images", "imgs", "data", "inputs"), "images"),

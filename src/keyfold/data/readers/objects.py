@@ -10,14 +10,14 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from keyfold.core.errors import DataError
-from keyfold.core.images import check_images, check_labels, shape_text
-from keyfold.core.seeds import fenced_globals
 from keyfold.data import pixels
 from keyfold.data.classes import number
 from keyfold.data.dataset import Split
 from keyfold.data.source import Encoded, Source
 from keyfold.data.storage import Ints, batches, collect, join, wrap
+from keyfold.support.errors import DataError
+from keyfold.support.images import check_images, check_labels, shape_text
+from keyfold.support.seeds import fork_rng
 
 
 def _tensor(value: Any) -> Tensor:
@@ -138,7 +138,7 @@ def _drain(dataset: Any) -> Source:
             yield value
 
     # Loaders and augmentations draw from the global generators. A fixed seed gives the same images on every run.
-    with fenced_globals(0, torch.device("cpu")):
+    with fork_rng(0, torch.device("cpu")):
         rest = values()
         first = next(rest, None)
         if first is None:

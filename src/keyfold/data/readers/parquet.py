@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from keyfold.core.errors import DataError
-from keyfold.core.progress import note
 from keyfold.data.classes import number
 from keyfold.data.readers.shards import PARTIAL, choose_splits, configuration, infer_splits
 from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, Encoded, Source, listed, reading, split_column, stamp_files
+from keyfold.support.errors import DataError
+from keyfold.support.progress import note
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")

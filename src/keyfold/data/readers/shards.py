@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
-from keyfold.core.errors import DataError
-from keyfold.core.progress import note
 from keyfold.data.source import SPLIT_NAMES, SPLITS, TRAIN, listed, split_in
+from keyfold.support.errors import DataError
+from keyfold.support.progress import note
 
 PARTIAL = "partial-"
 """The hub puts this before a split's name where it has converted only the first 5 GB."""

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from keyfold.core.errors import DataError
 from keyfold.data.classes import check_spelling, number
 from keyfold.data.readers.folders import entries, has_image_suffix, unwrap
 from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, is_generic, listed, reading, split_in
+from keyfold.support.errors import DataError
 
 MAX_BYTES = 500_000_000
 

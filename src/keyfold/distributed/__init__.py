@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
-from keyfold.core.errors import needs_extra
+from keyfold.support.errors import needs_extra
 
 if TYPE_CHECKING:
     import torch
 
-    from keyfold.workers.pool import Pool
+    from keyfold.distributed.pool import Pool
 
 Shared = TypeVar("Shared")
 Job = TypeVar("Job")
@@ -21,13 +21,13 @@ Result = TypeVar("Result")
 _pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
-def spread(
+def parallel_map(
     work: Callable[[Shared, Job, torch.device], Result], shared: Shared, jobs: Sequence[Job], device: torch.device
 ) -> Iterator[tuple[int, Result]]:
     """Yield each job's number and `work(shared, job, device)`, in any order. A job carries its own seed.
 
     Inside `cluster`, a job gets copies of `shared` and of itself, with their tensors on the CPU, and is run again if
-    its worker dies. Any `Checkpoints` among them still read and write the caller's disk. A job that calls `spread`
+    its worker dies. Any `Checkpoints` among them still read and write the caller's disk. A job that calls this
     runs the inner jobs itself, so it never waits for a processor that it holds.
     """
     if pool := _pool.get():
@@ -49,7 +49,7 @@ def cluster(address: str | None, device: str | torch.device | None = None) -> It
             yield
         return
     with needs_extra("ray"):
-        from keyfold.workers.pool import connect
+        from keyfold.distributed.pool import connect
 
     with connect(address, use_gpus=str(device) != "cpu") as pool, _using(pool):
         yield

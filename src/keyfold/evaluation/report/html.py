@@ -29,7 +29,7 @@ _STYLE: Any = {
 
 def render(package: str, template: str, **values: object) -> str:
     """Fill `template` from the `templates` folder of `package`. It may extend `base.html`, and use `| percent`."""
-    loaders = [jinja2.PackageLoader(name) for name in (package, "keyfold.evaluation")]
+    loaders = [jinja2.PackageLoader(name) for name in (package, "keyfold.evaluation.report")]
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,

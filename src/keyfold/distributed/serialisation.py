@@ -14,9 +14,9 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from keyfold.core.checkpoints import Checkpoints
-from keyfold.core.errors import KeyfoldError, ModelError
-from keyfold.workers.relay import Relay
+from keyfold.distributed.relay import Relay
+from keyfold.support.checkpoints import Checkpoints
+from keyfold.support.errors import KeyfoldError, ModelError
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Distant(Checkpoints):
         return reply
 
 
-class Keeper:
+class CheckpointServer:
     """Reads and writes checkpoints on the driver, for the workers that were lent them."""
 
     def __init__(self) -> None:
@@ -85,22 +85,22 @@ class Keeper:
 
 
 class _Packer(cloudpickle.Pickler):
-    keeper: Keeper | None = None
+    server: CheckpointServer | None = None
 
     def reducer_override(self, value: Any) -> Any:
-        if self.keeper and type(value) is Checkpoints and value.folder:
-            return self.keeper.lend(value)
+        if self.server and type(value) is Checkpoints and value.folder:
+            return self.server.lend(value)
         # Pickle would name this machine's GPU, and would send the whole data set along with a slice of it.
         if type(value) is torch.Tensor and (not value.is_cpu or value.untyped_storage().nbytes() > value.nbytes):
             return value.detach().to("cpu", copy=True).__reduce_ex__(self.proto)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
-def pack(value: Any, keeper: Keeper | None = None) -> bytes:
-    """Pickle `value` for another machine of the cluster. `keeper` stands behind the checkpoints in it."""
+def pack(value: Any, server: CheckpointServer | None = None) -> bytes:
+    """Pickle `value` for another machine of the cluster. `server` stands behind the checkpoints in it."""
     content = io.BytesIO()
     packer: Any = _Packer(content)  # type: ignore[no-untyped-call]
-    packer.keeper = keeper
+    packer.server = server
     try:
         packer.dump(value)
     except (PicklingError, TypeError, RuntimeError) as error:

@@ -14,9 +14,9 @@ import torch
 from ray.exceptions import RayError, RayTaskError
 
 from keyfold import __version__
-from keyfold.core.errors import KeyfoldError, SettingError
-from keyfold.core.progress import note, show_progress
-from keyfold.workers.parcels import Keeper, pack, unpack
+from keyfold.distributed.serialisation import CheckpointServer, pack, unpack
+from keyfold.support.errors import KeyfoldError, SettingError
+from keyfold.support.progress import note, show_progress
 
 RETRIES = 3
 """How often a job is started again after its worker dies."""
@@ -44,8 +44,8 @@ def _run(version: str, threads: int, device: str, common: bytes, job: bytes) -> 
 class Pool:
     """The workers of the cluster that this process is connected to."""
 
-    def __init__(self, keeper: Keeper, *, use_gpus: bool) -> None:
-        self._keeper, self._use_gpus = keeper, use_gpus
+    def __init__(self, server: CheckpointServer, *, use_gpus: bool) -> None:
+        self._keeper, self._use_gpus = server, use_gpus
         # Ray would otherwise start a new process for each job that takes a GPU.
         self._task = ray.remote(max_retries=RETRIES, max_calls=0)(_run)
 
@@ -124,4 +124,4 @@ def connect(address: str, *, use_gpus: bool) -> Iterator[Pool]:
                 reason = " ".join(str(error).split())
                 raise KeyfoldError(f"cannot join the Ray cluster at {address}: {reason}") from None
             stack.callback(ray.shutdown)
-        yield Pool(stack.enter_context(closing(Keeper())), use_gpus=use_gpus)
+        yield Pool(stack.enter_context(closing(CheckpointServer())), use_gpus=use_gpus)

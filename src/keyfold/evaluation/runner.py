@@ -10,12 +10,12 @@ from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import AttackResult, run_attack
-from keyfold.core.images import per_image
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Oracle
-from keyfold.core.seeds import derive_seed, generator_for
-from keyfold.core.threats import Threat
 from keyfold.evaluation.efforts import Effort
+from keyfold.support.images import per_image
+from keyfold.support.seeds import derive_seed, generator_for
+from keyfold.threats import Threat
 
 
 class Run(BaseModel):
@@ -32,7 +32,7 @@ class Run(BaseModel):
     passes: int
 
 
-class Ledger:
+class AttackerResults:
     """What one attacker has achieved on each of N images."""
 
     def __init__(self, images: Tensor) -> None:
@@ -46,7 +46,7 @@ class Ledger:
         self.method: list[str | None] = [None] * len(images)
 
 
-class Trial:
+class AuditShard:
     """N float images on the oracle's device, with `right`, the share of draws on which each is classified rightly."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Trial:
     ) -> None:
         self.oracle, self.images, self.labels, self.right = oracle, images, labels, right
         self.threat, self.effort, self.seed = threat, effort, seed
-        self.ledgers: defaultdict[str, Ledger] = defaultdict(lambda: Ledger(images))
+        self.ledgers: defaultdict[str, AttackerResults] = defaultdict(lambda: AttackerResults(images))
         self.runs: list[Run] = []
         self.doubts: Counter[str] = Counter()
         """For each kind of finding, how many images gave cause for it."""
@@ -62,7 +62,7 @@ class Trial:
         """The images on which the white-box attacker's gradients may mislead."""
         self.check_size = max(4, len(images) // 32)
 
-    def standing(self, *attackers: str) -> Tensor:
+    def still_robust(self, *attackers: str) -> Tensor:
         """Mark the images that the model gets right and that none of `attackers` has broken for good."""
         marks = self.right > 0
         for name in attackers:
@@ -105,7 +105,7 @@ class Trial:
         legal = (threat or self.threat).allows(result.distance)
         return result, self.oracle.hit_rate(result.images, Goal(labels), plain=True) * legal
 
-    def strike(
+    def run_stage(
         self, attacker: str, method: Attack, marks: Tensor, oracle: Oracle, via: str = "", **options: Any
     ) -> int:
         """Make an `attempt`, enter it in the attacker's ledger, and return how many images it newly broke."""
@@ -115,7 +115,7 @@ class Trial:
         result, fooled = self.attempt(method, marks, oracle, **options)
         earlier = ledger.fooled[rows]
         better = fooled > earlier
-        if attacker == "white_box" and oracle.view:
+        if attacker == "white_box" and oracle.path:
             margin = Goal(self.labels[rows]).margin(self.oracle.logits(result.images))
             better |= (fooled == earlier) & (margin < ledger.margin[rows])
             ledger.margin[rows] = torch.fmin(ledger.margin[rows], margin)

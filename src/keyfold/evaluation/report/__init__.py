@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 from rich.table import Table
 from rich.text import Text
 
-from keyfold.core.files import PathLike, is_plain_file
-from keyfold.core.outputs import OutputFolder
 from keyfold.evaluation.efforts import CARRIED, FIGURES
-from keyfold.evaluation.shards import Picture
-from keyfold.evaluation.trial import Run
+from keyfold.evaluation.runner import Run
+from keyfold.evaluation.shards import ExamplePicture
+from keyfold.support.files import PathLike, is_plain_file
+from keyfold.support.output_folders import OutputFolder
 
 UNFINISHED = ".audits"
 JSON, HTML = "report.json", "report.html"
@@ -79,7 +79,7 @@ class Report(BaseModel):
     per_class: list[ClassRow] = Field(repr=False)
     attacks: list[Run] = Field(repr=False)
     per_image: PerImage = Field(repr=False)
-    pictures: list[Picture] = Field(repr=False, exclude=True, default_factory=list)
+    pictures: list[ExamplePicture] = Field(repr=False, exclude=True, default_factory=list)
     compared_with: list["Report"] = Field(default_factory=list)
     """The other models of a side-by-side audit."""
 
@@ -120,7 +120,7 @@ class Report(BaseModel):
 
     def save(self, path: PathLike) -> None:
         """Write `report.json` and `report.html` into the folder `path`, in place of an earlier report."""
-        from keyfold.evaluation.page import audit_page  # matplotlib is slow to import
+        from keyfold.evaluation.report.audit_page import audit_page  # matplotlib is slow to import
 
         output = ReportFolder(path)
         files = [(JSON, self.model_dump_json(indent=1).encode() + b"\n"), (HTML, audit_page(self).encode())]

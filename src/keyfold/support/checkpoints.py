@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import OutputError
-from keyfold.core.files import is_partial, is_plain_file, partial_beside, remove, write_atomic, writing
+from keyfold.support.errors import OutputError
+from keyfold.support.files import is_partial, is_plain_file, partial_beside, remove, write_atomic, writing
 
 Tensors = dict[str, Tensor]
 

@@ -33,7 +33,7 @@ def _has_own_generator(device: torch.device) -> bool:
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
-    """Seed the generators that models draw from. Call it only inside `fenced_globals`."""
+    """Seed the generators that models draw from. Call it only inside `fork_rng`."""
     torch.default_generator.manual_seed(seed)
     if _has_own_generator(device):
         torch.get_device_module(device).set_rng_state(generator_for(seed, device).get_state(), device)
@@ -42,7 +42,7 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def fenced_globals(seed: int, device: torch.device) -> Iterator[None]:
+def fork_rng(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for the block, and put them back after it."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices, kind = ([device], device.type) if _has_own_generator(device) else ([], "cpu")

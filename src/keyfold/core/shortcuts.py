@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from keyfold.core.bpda import Forward
-from keyfold.core.devices import gpu_bytes
-from keyfold.core.errors import require
 from keyfold.core.losses import floored
+from keyfold.support.devices import gpu_bytes
+from keyfold.support.errors import require
 
 Handlers = dict[Any, Callable[..., Any]]
 
 SAME = 1e-4
 """Two sets of logits are the same if they differ by less than this share of their spread."""
 
-_PIXEL_PLANES = 16
+_MOST_COLOUR_CHANNELS = 16
 _CPU_CHUNK_BYTES = 9 << 20
 _GPU_CHUNK_SHARE = 1 / 16
 _GPU_BUSY_BYTES = 512 << 20
@@ -146,7 +146,9 @@ class Shortcuts(Interception):
         if not isinstance(weight, nn.Parameter):
             return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
         # bfloat16 would round a small perturbation away, so pixels go in as two parts whose sum keeps 16 bits.
-        doubled = self.reduced and input.dtype == torch.float32 and input.shape[1] == weight.shape[1] <= _PIXEL_PLANES
+        doubled = (
+            self.reduced and input.dtype == torch.float32 and input.shape[1] == weight.shape[1] <= _MOST_COLOUR_CHANNELS
+        )
         if doubled:
             coarse = input.bfloat16()
             input = torch.cat([coarse, (input.detach() - coarse.detach()).bfloat16()], 1)

@@ -10,13 +10,13 @@ from keyfold.attacks.apgd import APGD
 from keyfold.attacks.base import Attack
 from keyfold.attacks.pgd import PGD
 from keyfold.core.bpda import Forward
-from keyfold.core.images import per_image
 from keyfold.core.losses import log_odds
 from keyfold.core.oracle import Oracle
 from keyfold.core.search import Search
-from keyfold.core.threats import Threat, l2_size, unit
-from keyfold.core.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.core.victim import Victim
+from keyfold.defence.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
+from keyfold.support.images import per_image
+from keyfold.threats import Threat, l2_size, unit
 
 _HALVINGS = 9
 _LOG_PRICES = (-12.0, 6.0)
@@ -76,9 +76,9 @@ def past_the_flats(oracle: Oracle, threat: Threat, method: Attack, *, stop_early
     """Return the oracle and the attack to use so that a tone curve does not stall PGD or APGD in L0 or L2."""
     if not isinstance(method, PGD | APGD) or threat.norm not in method.norms or threat.budget is None:
         return oracle, method
-    if threat.norm == "l0" and (view := oracle.victim.views().get(THROUGH_THE_CURVE)):
+    if threat.norm == "l0" and (view := oracle.victim.gradient_paths().get(THROUGH_THE_CURVE)):
         return oracle.through(view), method
-    if threat.norm == "l2" and stop_early and oracle.view and curve_of(oracle.victim):
+    if threat.norm == "l2" and stop_early and oracle.path and curve_of(oracle.victim):
         return oracle, JumpsFirst(method)
     return oracle, method
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
 from keyfold.evaluation.efforts import FIGURES
-from keyfold.evaluation.pages import data_uri, render, styled
 from keyfold.evaluation.report import Report
+from keyfold.evaluation.report.html import data_uri, render, styled
 
 _LONGEST_LEGEND = 32
 
@@ -41,4 +41,6 @@ def audit_page(report: Report) -> str:
             }
         )
     }
-    return render("keyfold.evaluation", "audit.html", report=report, knows=FIGURES, budgets=budgets, queries=queries)
+    return render(
+        "keyfold.evaluation.report", "audit.html", report=report, knows=FIGURES, budgets=budgets, queries=queries
+    )

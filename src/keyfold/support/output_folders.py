@@ -10,8 +10,8 @@ from typing import ClassVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from keyfold.core.errors import OutputError
-from keyfold.core.files import (
+from keyfold.support.errors import OutputError
+from keyfold.support.files import (
     LOCK,
     PathLike,
     is_partial,

@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from keyfold.core.errors import KeyfoldError, require
-from keyfold.core.files import LOCK, cache_folder, cache_home, write_atomic
+from keyfold.support.errors import KeyfoldError, require
+from keyfold.support.files import LOCK, cache_folder, cache_home, write_atomic
 
 CAP_VARIABLE = "KEYFOLD_CACHE_GB"
 DEFAULT_CAP_GB = 20

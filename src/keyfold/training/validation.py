@@ -8,13 +8,13 @@ from torch import Tensor
 
 from keyfold.attacks import PGD
 from keyfold.attacks.run import run_attack
-from keyfold.attacks.tone_jumps import past_the_flats
-from keyfold.core.checkpoints import Tensors, nested
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import consult
-from keyfold.core.threats import Threat
+from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Victim
 from keyfold.data import Split
+from keyfold.defence.tone_jumps import past_the_flats
+from keyfold.support.checkpoints import Tensors, nested
+from keyfold.threats import Threat
 
 _IMAGES = 256
 _COLLAPSE = 0.7
@@ -23,15 +23,15 @@ _COLLAPSE = 0.7
 def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat], steps: int = 10) -> float:
     """Return the share of the first held-out images that `steps` of PGD break under none of `threats`."""
     images, labels = held_out[:_IMAGES]
-    with consult(model, images) as oracle:
+    with open_oracle(model, images) as oracle:
         for threat in threats:
             route, method = past_the_flats(oracle, threat, PGD(steps))
-            standing = ~run_attack(route, images, Goal(labels), threat, method, 0).success
-            images, labels = images[standing], labels[standing]
+            still_robust = ~run_attack(route, images, Goal(labels), threat, method, 0).success
+            images, labels = images[still_robust], labels[still_robust]
     return len(labels) / min(len(held_out), _IMAGES)
 
 
-class Watch:
+class BestWeights:
     """Keeps the `weights` that did best on `count` held-out images, and tells when later ones are truly worse."""
 
     def __init__(self, weights: Tensors, count: int) -> None:

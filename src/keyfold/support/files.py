@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from keyfold.core.errors import OutputError
+from keyfold.support.errors import OutputError
 
 PathLike = str | os.PathLike[str]
 

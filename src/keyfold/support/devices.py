@@ -2,7 +2,7 @@
 
 import torch
 
-from keyfold.core.errors import SettingError, did_you_mean, require
+from keyfold.support.errors import SettingError, did_you_mean, require
 
 Device = str | torch.device | None
 

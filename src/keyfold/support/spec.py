@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from keyfold.core.errors import SettingError, did_you_mean
+from keyfold.support.errors import SettingError, did_you_mean
 
 
 class Spec(BaseModel):

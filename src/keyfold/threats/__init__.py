@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import SettingError, require
-from keyfold.core.images import from_levels, per_image, shape_text
+from keyfold.support.errors import SettingError, require
+from keyfold.support.images import from_levels, per_image, shape_text
 
 TINY = 1e-30
 

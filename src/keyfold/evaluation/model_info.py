@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from keyfold.core.adapter import ModelTraits
-from keyfold.core.errors import DataError, require
-from keyfold.core.images import REJECTED, check_images, check_labels, to_float
-from keyfold.core.oracle import Oracle, consult
-from keyfold.core.seeds import generator_for
+from keyfold.core.oracle import Oracle, open_oracle
 from keyfold.core.victim import Model, Victim
 from keyfold.data import Data, Split, load_data, load_test, read_images
 from keyfold.data.decoding import shape_of
 from keyfold.defence import Ensemble
 from keyfold.evaluation.conventions import fit_conventions
 from keyfold.models.identity import digest_of
+from keyfold.support.errors import DataError, require
+from keyfold.support.images import REJECTED, check_images, check_labels, to_float
+from keyfold.support.seeds import generator_for
 from keyfold.training import Classifier
 
 _BATCH = 512
@@ -28,7 +28,7 @@ _FEWEST_FOR_CHANCE = 10
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelInfo:
     """A model under audit, and its data. `identity` is `None` if nothing tells this model from another."""
 
     data: Data
@@ -57,13 +57,15 @@ def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
     return source if isinstance(source, Data) else load_test(source)
 
 
-def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int) -> Subject:
+def prepare_audit(
+    model: Model, source: Any, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int
+) -> ModelInfo:
     """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
     require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
     data = _check_any(_test_data(model, source, unlabelled=unlabelled))
     images = data.test.sample(limit).images
     repeats = 0 if isinstance(declared := getattr(model, "identity", None), str) else _repeats(images)
-    with consult(model, images, seed, tune=False, repeats=repeats) as oracle:
+    with open_oracle(model, images, seed, tune=False, repeats=repeats) as oracle:
         classifier = _classifier_in(oracle, images)
         if classifier is not None and classifier is not model:
             data = _check_any(load_data(replace(data, prepared=False), trained_on=classifier.trained_on))
@@ -91,7 +93,7 @@ def meet(model: Model, source: Any, *, limit: int | None, unlabelled: bool, allo
             _check_above_chance(decisions, asked.labels, count)
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
-    return Subject(data, oracle.device, oracle.traits, classifier, holds_key(oracle.victim), identity)
+    return ModelInfo(data, oracle.device, oracle.traits, classifier, holds_key(oracle.victim), identity)
 
 
 def _check_any(data: Data) -> Data:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keyfold.core.errors import DataError
+from keyfold.support.errors import DataError
 
 REJECTED = -1
 """The label of an image on which a model declines to decide."""
