@@ -106,6 +106,11 @@ FORMS = {
     "rounded input": lambda net, x: Wrapped(net, before=lambda images: (images * 255).round() / 255),
     "input cast to bytes": lambda net, x: Wrapped(net, before=lambda x: (x * 255 + 0.5).to(torch.uint8).float() / 255),
     "detached output": lambda net, x: Wrapped(net, after=torch.Tensor.detach),
+    "rounded to its own range": lambda net, x: Wrapped(
+        net, before=lambda x: (x / (step := x.amax((1, 2, 3), keepdim=True) / 255)).round() * step
+    ),
+    "partly under no_grad": lambda net, x: lambda images: torch.no_grad()(net)(images) + 1e-3 * images[:, 0, 14, :10],
+    "a saturated ensemble": lambda net, x: lambda images: sum((k * net(images)).softmax(1) for k in (60, 61)) / 2,
     "exported": lambda net, x: torch.export.export(net, (x[:6],)).module(),
     "exported program": lambda net, x: torch.export.export(net, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)),
     "compiled": compiled,
@@ -247,7 +252,7 @@ def test_each_image_is_judged_alone(small_data, net, test, kind):
     assert report.per_image.clean == right_alone(images).tolist() and "batch_dependent" in kinds(report)
 
 
-@pytest.mark.parametrize("wrap", [nn.Sequential, lambda model: lambda images: {"logits": model(images)}])
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda model: lambda images: {"logits": model.forward(images)}])
 def test_a_wrapper_keeps_the_gradient_paths_and_rejections(trained, small_data, wrap):
     base = trained("kda")
     recipe = base.recipe.but(layout=Layout.kda(3, reject=0.2))
@@ -339,3 +344,29 @@ def test_adversarial_training_attacks_a_network_that_rounds_its_input(small_data
         return 1 - kf.attack(model, *small_data.test, "linf:0.1", kf.attacks.PGD(10), seed=0).success.float().mean()
 
     assert robust_accuracy(lambda x: (x * 255).round() / 255) > robust_accuracy(lambda x: x) - 0.05
+
+
+def test_observers_of_a_quantiser_are_left_as_they_were(net, test, honest):
+    model = quantization.QuantWrapper(copy.deepcopy(net)).train()
+    model.qconfig = quantization.get_default_qat_qconfig(torch.backends.quantized.engine)
+    model = quantization.prepare_qat(model).eval()
+    model(test[0])
+    before = copy.deepcopy(model.state_dict())
+    result = kf.attack(model, test[0][:20], test[1][:20], THREAT, kf.attacks.PGD(5), seed=0)
+    assert result.success.any() and all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+def test_a_float_network_that_could_be_quantised_raises_no_doubt(net, test):
+    model = Wrapped(net, after=lambda logits: model.adder.add(logits, logits))
+    model.adder = torch.ao.nn.quantized.FloatFunctional()
+    assert kinds(kf.audit(model, test, THREAT, **WHITE)) == {"few_images"}
+
+
+def test_features_in_place_of_logits_are_at_chance_for_the_datas_classes(net, small_data):
+    def features_first(images):
+        # The first of 32 outputs are the logits, and the last wins on all but the brightest images.
+        last = 1e4 * (0.46 - images.mean((1, 2, 3)))
+        return torch.cat([net(images), last[:, None].expand(-1, 22)], 1), net(images)
+
+    with pytest.raises(kf.KeyfoldError, match=r"chance.*first of its outputs"):
+        kf.audit(features_first, small_data.test, THREAT, **WHITE)

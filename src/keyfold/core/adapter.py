@@ -1,6 +1,8 @@
 """Any model as a well-behaved victim: logits out, any batch size in, and a gradient that works."""
 
+import itertools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -32,6 +34,8 @@ class ModelTraits:
     """The number of classes, if the outputs or the logits behind them show it."""
     batch_size: int | None = None
     """A batch size that the model takes. One that it refuses is split or padded to this."""
+    stateful: bool = False
+    """Whether a pass changes the model's buffers even in evaluation mode. They are then restored before each."""
     randomised: bool = False
     batch_dependent: bool = False
     """Whether an image's answer depends on the others in its batch. Each image is then run alone."""
@@ -53,7 +57,9 @@ class Adapter(Victim):
         self.called = nn.ModuleList()
         self._dtype = torch.float32
         self._refused_sizes: set[int] = set()
+        self._saved_buffers: list[tuple[Tensor, Tensor]] = []
         if isinstance(model, nn.Module):
+            self._save_buffers(model)
             self._dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         else:
             self._find_called_modules(sample)
@@ -65,18 +71,32 @@ class Adapter(Victim):
         """Find the modules that a plain function calls, so that their modes and device are respected too."""
         thread, known = threading.get_ident(), set[nn.Module]()
 
-        def found(module: nn.Module, _: object = None) -> None:
-            if threading.get_ident() == thread and module not in known:
-                known.update(module.modules())
-                self.called.append(module)
-                stack.enter_context(evaluating(module))
+        def found(*_: object) -> None:
+            # Hooks miss a module whose `forward` is called directly, but the call stack shows it.
+            selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+            callers = list(itertools.takewhile(lambda owner: owner is not self, selves))
+            for module in reversed(callers) if threading.get_ident() == thread else ():
+                if isinstance(module, nn.Module) and module not in known:
+                    known.update(module.modules())
+                    self.called.append(module)
+                    self._save_buffers(module)
+                    stack.enter_context(evaluating(module))
 
         # The call may fail, as on the wrong device. The probe calls again, and says why if that fails too.
         with ExitStack() as stack, torch.no_grad(), suppress(Exception):
-            if isinstance(owner := getattr(self.model, "__self__", None), nn.Module):
-                found(owner)
             stack.enter_context(register_module_forward_pre_hook(found))
             self.model(sample.clone())
+        self.restore_buffers()
+
+    def _save_buffers(self, module: nn.Module) -> None:
+        self._saved_buffers += [(one, one.clone()) for one in module.buffers() if not nn.parameter.is_lazy(one)]
+
+    def restore_buffers(self) -> bool:
+        """Undo what passes have done to the model's buffers, as a quantiser's observers do. Tell if there was any."""
+        changed = [(buffer, saved) for buffer, saved in self._saved_buffers if not torch.equal(buffer, saved)]
+        for buffer, saved in changed:
+            buffer.data = saved.clone()
+        return bool(changed)
 
     @property
     def device(self) -> torch.device | None:
@@ -85,6 +105,8 @@ class Adapter(Victim):
 
     def _call(self, inner_call: _InnerCall, images: Tensor) -> Tensor:
         """Return the model's output rows, with each call of a victim inside it answered by `inner_call`."""
+        if self.traits.stateful:
+            self.restore_buffers()
         if isinstance(self.model, Victim):
             return inner_call(self.model, images)
         with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """What a model returns, and the logits behind it. Attacks, audits and training all read outputs through here."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from keyfold.core.bpda import Forward
 from keyfold.core.dispatch import LAYERS, OperatorWatcher, operator_name, tensors_in
+from keyfold.core.shortcuts import Interception
 from keyfold.support.errors import ModelError
 from keyfold.support.images import shape_text
 
@@ -17,8 +19,9 @@ Outputs = Literal["logits", "probabilities", "squashed", "decisions"]
 """`squashed` scores come from logits through some other function that can saturate, such as tanh or log(softmax)."""
 
 _SMOOTH = frozenset({"softmax", "safe_softmax", "sigmoid", "hardsigmoid", "exp", "tanh"})
+_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 _HARD = frozenset({"argmax", "max", "amax", "topk", "sort", "argsort", "gt", "ge", "lt", "le", "sign", "round"})
-_LOWEST_LOGIT = -1e4
+_LOWEST_LOGIT, _LEAST_PROBABILITY = -1e4, 1e-37
 _DECISION_MARGIN = 50.0
 
 
@@ -70,7 +73,7 @@ def as_logits(rows: Tensor, kind: Outputs) -> Tensor:
     """Return N×K finite logits from the output rows alone, as someone who can only query the model would."""
     scores = _widened(rows, kind)
     if kind == "probabilities":
-        return scores.clamp_min(1e-37).log()
+        return scores.clamp_min(_LEAST_PROBABILITY).log()
     return scores if kind == "logits" else scores.clamp_min(_LOWEST_LOGIT)
 
 
@@ -149,6 +152,17 @@ def find_outputs(forward: Forward, images: Tensor) -> Outputs:
     return "squashed" if squashing or values.isneginf().any() else "logits"
 
 
+def _in_double_precision(forward: Forward, images: Tensor, rows: Tensor) -> Tensor:
+    """Return the logarithm of a mix of several softmaxes, which underflow much later in float64."""
+
+    def softmax(input: Tensor, dim: int = -1, **_: Any) -> Tensor:
+        return torch.softmax(input.double() if input.shape[-1] == rows.shape[1] else input, dim)
+
+    with suppress(RuntimeError, TypeError), Interception(dict.fromkeys(_SOFTMAXES, softmax)):
+        rows = forward(images)
+    return rows.clamp_min(torch.finfo(rows.dtype).tiny).log().float()
+
+
 def unsquashed(forward: Forward, kind: Outputs) -> Forward:
     """Turn a function that returns output rows into one that returns logits, exact even where the rows saturate."""
 
@@ -162,6 +176,8 @@ def unsquashed(forward: Forward, kind: Outputs) -> Forward:
         if kind == "decisions":
             count = max(rows.shape[1], int(labels.max()) + 1, 2 if inner is None else inner.shape[1])
             shown = _DECISION_MARGIN * F.one_hot(labels.clamp_min(0), count).float()
+        elif kind == "probabilities" and inner is None and rows.shape[1] > 1 and (rows < _LEAST_PROBABILITY).any():
+            shown = _in_double_precision(forward, images, rows)
         else:
             shown = as_logits(rows, kind)
         if inner is None or inner.shape != shown.shape:

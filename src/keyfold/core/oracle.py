@@ -292,4 +292,8 @@ def open_oracle(
             oracle = Oracle(victim, device, victim.traits)
             with blaming_the_model(sample):
                 oracle.tune(sample, shortcuts=tune, reduce=reduce, gradients=gradients)
-            yield oracle
+            try:
+                yield oracle
+            finally:
+                if victim.traits.stateful:
+                    victim.restore_buffers()

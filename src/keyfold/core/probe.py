@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import get_args
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from keyfold.core.adapter import Adapter, GradientKind, ModelTraits, may_be_batch_size
 from keyfold.core.bpda import Forward
@@ -21,13 +22,15 @@ from keyfold.core.shortcuts import SAME, agrees
 from keyfold.core.victim import Victim
 from keyfold.support.errors import KeyfoldError, ModelError
 from keyfold.support.images import shape_text
-from keyfold.support.seeds import generator_for
+from keyfold.support.seeds import fork_rng, generator_for
 
 NO_GRADIENT = "the model gives no gradients, even with rounding, quantisation and no_grad passed straight through"
 
 _USUAL_BATCH_SIZES = (1, 2, 8, 16, 32, 64, 128, 256)
 _MOST_VALUES_IN_A_BATCH = 1 << 24
 _REPEATS_WHEN_IN_DOUBT = 32
+_ROUNDING = re.compile("round|floor|ceil|trunc|sign|dynamic")
+_TRIAL_STEP, _CLEARLY_MORE = 4 / 255, 1.1
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -40,8 +43,8 @@ def probe_model(model: Adapter, sample: Tensor, *, repeats: int = 0, gradient: b
     with blaming_the_model(sample):
         with watching_generators(model, sample.device) as drew:
             batch, rows = _first_pass(model, sample)
-        traits = ModelTraits(_outputs(model, batch, rows), batch_size=len(batch))
-        model.traits = traits
+        model.traits = ModelTraits(batch_size=len(batch), stateful=model.restore_buffers())
+        model.traits = traits = replace(model.traits, outputs=_outputs(model, batch, rows))
         if rows.isnan().any() or rows.isposinf().any():
             raise ModelError("the model returns NaN or infinite scores on clean images")
         if drew and not model.randomised:
@@ -159,24 +162,41 @@ def input_gradient(logits: Forward, images: Tensor, labels: Tensor | None = None
     return gradient.where(gradient.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), 0)
 
 
+class _GradientCuts(TorchFunctionMode):
+    """Notices calls that may cut off a part of the gradient: rounding, or a result that autograd does not follow."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.ndim > 1 and any(getattr(arg, "requires_grad", 0) for arg in args):
+            self.found |= not result.requires_grad or bool(_ROUNDING.search(getattr(func, "__name__", "")))
+        return result
+
+
 def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
+    """Return the first kind of gradient that is alive, unless a straight-through one raises the loss clearly more."""
     if not model.gradient_paths():
         return "none"
-    # Float layers beside quantised ones give a gradient that is alive, but only a part of the whole.
-    kinds = get_args(GradientKind)[any(map(_is_quantised, model.modules())) : -1]
-    for kind in kinds:
-        logits = next(iter(model.gradient_paths(kind).values())).logits
-        if input_gradient(logits, sample).any():
-            return kind  # type: ignore[no-any-return]
-        noise = torch.rand(sample.shape, generator=generator_for(0)).to(sample.device)
-        if input_gradient(logits, sample.lerp(noise, 0.5)).any():
-            return kind  # type: ignore[no-any-return]
-    return "none"
+    kinds: tuple[GradientKind, ...] = ("own", "straight through", "past preprocessing")
+    logits = {kind: next(iter(model.gradient_paths(kind).values())).logits for kind in kinds}
+    with _GradientCuts() as cuts:
+        own = input_gradient(logits["own"], sample)
+    # A `Victim` chooses its own gradient paths, and TorchScript hides its calls.
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+    if own.any() and (isinstance(model.model, Victim) or not (cuts.found or scripted)):
+        return "own"
+    if own.any():
 
+        def gain(gradient: Tensor) -> Tensor:
+            with fork_rng(0, sample.device):
+                before = logits["own"](sample)
+            with fork_rng(0, sample.device):
+                after = logits["own"]((sample + _TRIAL_STEP * gradient.sign()).clamp(0, 1))
+            return (log_odds(after, goal := Goal(before.argmax(1))) - log_odds(before, goal)).sum().clamp_min(0)
 
-def _is_quantised(module: nn.Module) -> bool:
-    return (
-        "_packed_params" in dir(module)
-        if isinstance(module, torch.jit.ScriptModule)
-        else (".quantized" in type(module).__module__)
-    )
+        through = input_gradient(logits["straight through"], sample)
+        return "straight through" if gain(through) > _CLEARLY_MORE * gain(own) else "own"
+    # The sample's own images may lie on a plateau.
+    noisy = sample.lerp(torch.rand(sample.shape, generator=generator_for(0)).to(sample.device), 0.5)
+    return next((kind for kind in kinds if any(input_gradient(logits[kind], x).any() for x in (sample, noisy))), "none")

@@ -103,7 +103,7 @@ def fit_conventions(oracle: Oracle, data: Data, *, inputs: bool) -> Data:
         option = max(tried, key=lambda option: int(tried[option].sum()), default="")
         if option and _clearly_better(tried[option], usual):
             before, after = float(usual.float().mean()), float(tried[option].float().mean())
-            if after - before >= _FAR_BETTER:
+            if after - max(before, 1 / len(labels.unique())) >= _FAR_BETTER:
                 raise DataError(
                     f"the model gets {before:.0%} of {len(usual)} images right as they are, and {after:.0%} with "
                     f"{option}. To go on anyway: --allow-chance"

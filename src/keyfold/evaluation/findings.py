@@ -9,7 +9,7 @@ from keyfold.evaluation.report import Finding
 ENOUGH_IMAGES = 400
 
 _DOUBTS = {
-    "dead_gradients": "Gradients were zero or NaN on {count} of the images, so the model masks them.",
+    "dead_gradients": "Gradients were zero, NaN or incomplete on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
     "rough_gradients": "Smoothed or straight-through gradients did clearly better than the model's own on {count} of "

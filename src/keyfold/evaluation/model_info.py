@@ -90,7 +90,7 @@ def prepare_audit(
     else:
         labels = check_labels(labels, len(images), oracle.classes)
         if not allow_chance:
-            _check_above_chance(decisions, asked.labels, count)
+            _check_above_chance(decisions, asked.labels, min(count, max(2, len(data.classes))))
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
     return ModelInfo(data, oracle.device, oracle.traits, classifier, holds_key(oracle.victim), identity)
@@ -138,6 +138,6 @@ def _check_above_chance(decisions: Tensor, labels: Tensor, classes: int) -> None
         raise DataError(
             f"clean accuracy is {accuracy:.1%} on {len(labels)} images, {verdict}, so an "
             "audit would mean nothing. Likely causes: the network expects standardised input (--mean, --std), its "
-            "weights were not loaded (--weights), the classes are in another order, or the images have the wrong "
-            "size. To go on anyway: --allow-chance"
+            "weights were not loaded (--weights), the classes are in another order, the images have the wrong "
+            "size, or the logits are not the first of its outputs. To go on anyway: --allow-chance"
         )

@@ -131,6 +131,9 @@ def _class_folders(root: Path, others: list[str]) -> list[tuple[int, Path]]:
         inner = _folders_in(top[0]) if len(top) == 1 and not top[0].is_symlink() else []
         if inner and (top[0].name == root.name or is_generic(top[0].name) or _split_folders(inner)):
             return _class_folders(top[0], others)
+        below = {tuple(inner.name for inner in _folders_in(folder)) for folder in top}
+        if len(top) > 1 and len(below) == 1 and len(names := below.pop()) > 1:
+            note(f"Each class folder holds {listed(names)}. If those are the classes, merge the outer folders.")
         return [(TRAIN, folder) for folder in top]
     strays = [folder.name for folder in top if folder not in splits and _sift(walk(folder), others)]
     if unknown := [name for name in strays if not _UNLABELLED.search(name)]:
