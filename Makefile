@@ -47,7 +47,7 @@ GPU = $(DATA) --device cuda
 CIFAR ?= cifar10
 
 gpu: $(PEERS)/ready
-	OMP_NUM_THREADS=1 $(BENCH) pytest -q -m cuda -n auto --maxprocesses 8 --ignore tests/test_workers.py
+	OMP_NUM_THREADS=1 $(BENCH) pytest -q -m cuda -n auto --maxprocesses 8 --ignore tests/test_distributed.py
 	$(BENCH) bench.robust $(GPU) --only 'GPU: ResNet18:'
 	$(BENCH) bench.attacks $(GPU) --models colour-robust resnet-robust --attacks pgd-linf apgd-linf --batches 1000 --channels-last
 	$(BENCH) bench.steps

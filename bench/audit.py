@@ -45,7 +45,7 @@ def prepare(title, options):
 
 def survive_autoattack(model, images, labels, threat):
     """Mark the images that the model gets right, both clean and after standard AutoAttack."""
-    peer = AutoAttack(model, norm=threat.norm.capitalize(), eps=threat.budget, seed=0, device=images.device)
+    peer = AutoAttack(model, norm=threat.name.capitalize(), eps=threat.budget, seed=0, device=images.device)
     found, _ = peer.run_standard_evaluation(images, labels, batch_size=128 if images.is_cpu else len(images))
     return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
 
@@ -68,7 +68,7 @@ def measure(name, options):
         "extra": int((theirs & ~ours).sum()),
         "seconds": seconds,
         "autoattack_seconds": peer_seconds,
-        "stages": [(run.method, run.via, run.tried, run.broken, run.passes) for run in report.attacks],
+        "stages": [(run.method, run.gradient_path, run.tried, run.broken, run.passes) for run in report.attacks],
     }
 
 

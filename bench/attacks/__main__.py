@@ -13,7 +13,7 @@ from bench.attacks.measure import OURS, Job, case_of, measure, memory
 from bench.attacks.networks import SETTINGS
 from bench.attacks.tables import print_comparison
 from bench.common import print_table
-from keyfold.core import oracle
+from keyfold.core import passes
 
 _ONE_AT_A_TIME = 10
 _USUAL_BATCH = 200
@@ -66,7 +66,7 @@ def main():
     if options.processes != 1:
         parser.error("timings need the machine to themselves: leave out --processes")
     if options.float32:
-        oracle.has_fast_bfloat16 = lambda _: False
+        passes.has_fast_bfloat16 = lambda _: False
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from keyfold import training as training
     from keyfold.attacks.run import AttackResult as AttackResult
     from keyfold.attacks.run import attack as attack
+    from keyfold.attacks.stage import Stage as Stage
+    from keyfold.core.victim import GradientPath as GradientPath
+    from keyfold.core.victim import Response as Response
+    from keyfold.core.victim import SurrogateFront as SurrogateFront
     from keyfold.core.victim import Victim as Victim
     from keyfold.data import Data as Data
     from keyfold.data import load_data as load_data
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
     from keyfold.threats import L0 as L0
     from keyfold.threats import L2 as L2
     from keyfold.threats import Linf as Linf
+    from keyfold.threats import Threat as Threat
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
 
@@ -42,8 +47,9 @@ _HOMES = {
     "support.errors": ("KeyfoldError",),
     "support.images": ("REJECTED",),
     "support.progress": ("show_progress",),
-    "threats": ("L0", "L2", "Linf"),
-    "core.victim": ("Victim",),
+    "threats": ("L0", "L2", "Linf", "Threat"),
+    "core.victim": ("GradientPath", "Response", "SurrogateFront", "Victim"),
+    "attacks.stage": ("Stage",),
     "data": ("Data", "load_data", "load_test"),
     "defence": ("Key",),
     "evaluation.auditor": ("audit",),

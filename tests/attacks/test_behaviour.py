@@ -25,7 +25,7 @@ class LabelsOnly(Victim):
     def respond(self, images):
         return Response(decisions(MODEL, images), None)
 
-    def gradient_paths(self):
+    def gradient_paths(self, threat):
         return {}
 
 
@@ -98,7 +98,7 @@ def test_repeated_queries_to_a_randomised_model_count():
 @pytest.mark.parametrize("name", ATTACKS)
 def test_an_attack_runs_on_labels_alone_or_names_those_that_do(name):
     method, threat = ATTACKS[name]
-    able = {"linf": "RayS", "l2": "HopSkipJump", "l0": r"OnePixel\(labels_only=True\)"}[threat.norm]
+    able = {"linf": "RayS", "l2": "HopSkipJump", "l0": r"OnePixel\(labels_only=True\)"}[threat.name]
     if name in ("rays-linf", "hopskipjump-l2", "onepixel-labels"):
         assert torch.equal(run(threat, method, LabelsOnly()).images, run(threat, method).images)
     else:
@@ -109,7 +109,7 @@ def test_an_attack_runs_on_labels_alone_or_names_those_that_do(name):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: run("l0:3", attacks.APGD()), "only in linf and l2; in l0 these can: FMN, PGD, CarliniWagner"),
+        (lambda: run("l0:3", attacks.APGD()), "does not work in l0; in l0 these can: FMN, PGD, CarliniWagner"),
         (lambda: run("l2", attacks.PGD()), "without a budget; in l2 these can: FAB, FMN, CarliniWagner, DeepFool"),
         (lambda: run("l2", attacks.DeepFool(), target=1), "cannot aim"),
         (lambda: run("l2:1", "nothing"), "there is no attack 'nothing'"),

@@ -39,7 +39,7 @@ class Setup:
             "linf": change.max((1, 2, 3)),
             "l2": np.sqrt(np.square(change).sum((1, 2, 3))),
             "l0": (change > 0).any(1).sum((1, 2)),
-        }[self.threat.norm]
+        }[self.threat.name]
         assert found.min() >= 0 and found.max() <= 1
         assert (sizes <= self.threat.radius * (1 + 2e-6)).all()
         np.testing.assert_allclose(result.distance.cpu(), sizes, rtol=1e-5, atol=1e-7)

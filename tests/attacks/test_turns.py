@@ -25,7 +25,7 @@ def test_side_by_side_equals_one_by_one(monkeypatch, device, method, threat, sto
 
     def attacked(chunk):
         monkeypatch.setattr(Survey, "chunk", lambda *_: chunk)
-        monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: False)
+        monkeypatch.setattr("keyfold.core.passes.has_fast_bfloat16", lambda _: False)
         return kf.attack(model, images, labels, threat, method, stop_early=stop_early, seed=0)
 
     together, apart = attacked(1024), attacked(2)

@@ -59,12 +59,12 @@ def test_tuned_equals_naive(name, device, monkeypatch):
     logits = model(points.clone()).float()
     (gradient,) = torch.autograd.grad(log_odds(logits, goal).sum(), points)
     with open_oracle(model, images) as oracle:
-        oracle.chunk = 20
+        oracle.passes.chunk = 20
         torch.testing.assert_close(oracle.respond(images).scores, logits, rtol=1e-4, atol=1e-5)
-        exact = oracle.through(oracle.view, reduce=False).gradient(images, goal, log_odds).gradient
+        exact = oracle.through(oracle.path, reduce=False).gradient(images, goal, log_odds).gradient
         torch.testing.assert_close(exact, gradient, rtol=1e-4, atol=1e-5)
         # Where the hardware has bfloat16, this one uses it.
-        fast = oracle.gradient(images, goal, log_odds).gradient
+        fast = oracle.through(oracle.path).gradient(images, goal, log_odds).gradient
         assert F.cosine_similarity(fast.flatten(1), gradient.flatten(1)).median() > 0.99
     assert torch.equal(images.cpu(), pictures(45))
 
@@ -82,13 +82,13 @@ def test_shortcuts_are_taken_unless_plain():
 @pytest.mark.parametrize("name", ["folded", "used twice"])
 def test_bfloat16_keeps_a_small_change_and_never_gives_the_verdict(name, device, monkeypatch):
     monkeypatch.setattr("keyfold.core.shortcuts._GPU_BUSY_BYTES", 0)
-    monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: True)
+    monkeypatch.setattr("keyfold.core.passes.has_fast_bfloat16", lambda _: True)
     model, images = seeded(NETS[name]).eval().to(device), pictures(64).to(device)
     labels = model(images).argmax(1)
     with open_oracle(model, images) as oracle:
-        assert not oracle.settles(oracle.chunk)
+        assert not oracle.through(oracle.path).settles(oracle.passes.chunk)
     reduced = kf.attack(model, images, labels, "l2", "fmn", seed=0)
-    monkeypatch.setattr("keyfold.core.oracle.has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr("keyfold.core.passes.has_fast_bfloat16", lambda _: False)
     exact = kf.attack(model, images, labels, "l2", "fmn", seed=0)
     assert reduced.success.all() and (reduced.distance / exact.distance).median() < 1.02
 

@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+from rigs.models import EVERY_TRANSFORM, untrained
 from rigs.victims import Wrapped, decisions, network, pictures
 from torch import nn
 
@@ -10,7 +11,8 @@ from keyfold.core.adapter import Adapter
 from keyfold.core.losses import Goal, log_odds, margin
 from keyfold.core.oracle import open_oracle
 from keyfold.core.replay import replayable
-from keyfold.defence import Custom, Layout
+from keyfold.defence import Autoencoder, Custom, Layout, LocalMean, Median, Outliers
+from keyfold.nets import ARCHITECTURES
 from keyfold.nets.tiled import tiled
 from keyfold.training import Adversarial, loop
 from keyfold.training.optimiser import Optimiser
@@ -38,6 +40,11 @@ def replays(monkeypatch):
 def test_only_code_that_is_known_is_replayed(trained):
     kda = trained("kda")
     assert all(map(replayable, (kda, trained("robust"), Adapter(network(), pictures()))))
+    blocks = Layout(channels=EVERY_TRANSFORM, tone=True, aggregation="learned")
+    layouts = [blocks.but(filter=block) for block in (Outliers(), Median(), LocalMean(), Autoencoder())]
+    assert all(replayable(Adapter(untrained(layout), pictures())) for layout in layouts)
+    with torch.device("meta"):
+        assert all(replayable(build((3, 32, 32), 10)) for build in ARCHITECTURES.values())
     users = hooked(), patched(), nn.BatchNorm2d(3, momentum=None), Wrapped(network()), network().forward
     assert not any(replayable(Adapter(model, pictures())) for model in users)
     for layout in (Layout(noise=0.1), Layout(filter=Custom(function=torch.clone))):
@@ -97,7 +104,7 @@ def test_a_recording_outlives_the_route_that_made_it(monkeypatch, replays):
     goal, gradients = Goal(decisions(model, images)), []
     with open_oracle(model, images) as oracle:
         for _ in range(2):
-            route = oracle.through(oracle.view)
+            route = oracle.through(oracle.path)
             gradients += [route.gradient(images, goal, margin).gradient for _ in range(15)]
             del route
             gc.collect()

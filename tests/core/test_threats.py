@@ -8,7 +8,8 @@ from rigs.victims import pictures, seeded
 
 import keyfold as kf
 from keyfold.core.losses import Goal, dlr, log_odds
-from keyfold.threats import parse_threat, unit
+from keyfold.threats import parse_threat
+from keyfold.threats.norm import unit
 
 THREATS = st.one_of(st.floats(0, 1).map(kf.Linf), st.floats(0, 5).map(kf.L2), st.integers(0, 50).map(kf.L0))
 QUICK = settings(max_examples=60, deadline=None, derandomize=True)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import keyfold as kf
+from keyfold.attacks.catalogue import method_named
 from keyfold.defence import Ensemble, Layout
 from keyfold.defence.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.defence.tone_jumps import ToneJumps
@@ -43,7 +44,7 @@ def test_a_curve_rises_from_0_to_1_in_straight_pieces(seed):
 def test_the_view_through_the_curve_keeps_the_logits_and_the_gradients_signs():
     model = linear_model(torch.tensor([1.0, -2.0, 3.0]), 1.0, rise=10)
     images = torch.tensor([0.05, 0.21, 0.9]).view(1, 1, 1, 3).requires_grad_()
-    own, through = model(images), model.gradient_paths()[THROUGH_THE_CURVE].logits(images)
+    own, through = model(images), model.gradient_paths(None)[THROUGH_THE_CURVE].logits(images)
     true, straight = (torch.autograd.grad(logits.diff().sum(), images)[0].flatten() for logits in (own, through))
     assert torch.equal(own, through) and torch.equal(true.sign(), straight.sign())
     torch.testing.assert_close(straight, torch.tensor([1.0, -2.0, 3.0]))
@@ -67,13 +68,27 @@ def test_attacks_are_not_held_up_where_the_curve_is_flat(wrap):
     # 22 black pixels must cross the rise, at a distance of 1.03. Spread over all 100, the budget does nothing.
     model, images = linear_model(torch.linspace(1, 1.01, 100), 21.0, rise=10), torch.zeros(4, 1, 1, 100)
     labels = torch.zeros(4, dtype=torch.long)
-    assert not kf.attack(model, images, labels, kf.L2(1.05), "ifgsm").success.any()
+    assert not kf.attack(model, images, labels, kf.L2(1.05), "ifgsm", adaptive=False).success.any()
     assert kf.attack(wrap(model), images, labels, kf.L2(1.05)).success.all()
     for attacker in ("white_box", "transfer"):
         options = {"attackers": [attacker], "effort": "quick", "surrogates": [wrap(model)]}
         assert kf.audit(wrap(model), (images, labels), kf.L2(1.05), **options).robust_accuracy[attacker] == 0
     held = kf.audit(wrap(model), (images, labels), kf.L2(0.85), attackers=["white_box"], effort="quick")
     assert held.robust_accuracy["white_box"] == 1
+
+
+@pytest.mark.parametrize("method", ["fgsm", "ifgsm", "pgd", "apgd", "deepfool", "fmn", "fab", "cw"])
+def test_every_gradient_attack_gets_past_the_flat_part_and_each_example_names_its_maker(method):
+    model, images = linear_model(torch.linspace(1, 1.01, 100), 21.0, rise=10), torch.zeros(2, 1, 1, 100)
+    result, alone = (kf.attack(model, images, [0, 0], "l2:1.05", method, adaptive=on, seed=0) for on in (True, False))
+    assert result.success.all() and set(alone.method) == {type(method_named(method)).__name__}
+    assert result.method == [own if won else "ToneJumps" for own, won in zip(alone.method, alone.success, strict=True)]
+
+
+def test_the_smallest_change_on_a_curve_is_near_the_closed_form():
+    model, images = linear_model(torch.linspace(1, 1.01, 100), 21.0, rise=10), torch.zeros(2, 1, 1, 100)
+    result = kf.attack(model, images, [0, 0], "l2", "deepfool", seed=0)
+    assert result.success.all() and result.distance.max() < 1.03 * 1.05
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def train(data, layout, **changes):
 def test_every_block_trains_has_gradients_and_survives_a_bundle(few, tmp_path, name, device):
     model = train(few, LAYOUTS[name], device=device, joint_epochs=1)
     images = (few.test.images / 255).to(device).requires_grad_()
-    for view in model.gradient_paths().values():
+    for view in model.gradient_paths(None).values():
         (gradient,) = torch.autograd.grad(view.logits(images).log_softmax(1)[:, 0].sum(), images)
         assert gradient.isfinite().all() and gradient.flatten(1).any(1).all()
 

@@ -22,8 +22,8 @@ def keyed_report(trained, small_data):
 
 def test_kda_falls_to_an_attacker_without_its_key(keyed_report):
     assert keyed_report.robust_accuracy["transfer"] < keyed_report.clean_accuracy / 3
-    tried = {run.via for run in keyed_report.attacks if run.attacker == "transfer"}
-    assert tried == {"look-alikes", "plain", "all surrogates", "random keys", "open band"}
+    tried = {run.gradient_path for run in keyed_report.attacks if run.attacker == "transfer"}
+    assert tried == {"same recipe", "plain", "all surrogates", "random keys", "open band"}
 
 
 def test_a_keyed_model_pictures_only_examples_made_without_the_key(keyed_report, trained, small_data):

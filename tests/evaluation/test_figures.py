@@ -39,7 +39,7 @@ def exact(threat, images, margins, gaps):
         "linf": lambda: threat.budget * gaps.abs().sum(2),
         "l2": lambda: threat.budget * gaps.norm(dim=2),
         "l0": lambda: (gaps * ((gaps > 0).float() - pixels)).topk(int(threat.budget), dim=2).values.sum(2),
-    }[threat.norm]()
+    }[threat.name]()
     return (margins >= reach).all(1)
 
 
@@ -48,7 +48,7 @@ def exact(threat, images, margins, gaps):
 def test_white_box_finds_the_exact_figure_of_a_linear_model(classes, threat):
     model, images, labels, margins, gaps = linear(classes)
     truth = exact(threat, images, margins, gaps)
-    report = kf.audit(model, (images, labels), threat, effort="quick" if threat.norm == "l0" else "standard", **WHITE)
+    report = kf.audit(model, (images, labels), threat, effort="quick" if threat.name == "l0" else "standard", **WHITE)
     assert report.per_image.robust["white_box"] == truth.tolist()
     assert report.robust_accuracy == {"white_box": pytest.approx(truth.float().mean())}
 
@@ -132,13 +132,22 @@ def test_masking_in_one_shard_makes_the_others_escalate(monkeypatch):
     assert len({run.seed for run in report.attacks if run.settings.get("queries") == 500}) == 2
 
 
+class ReversedGradient(kf.Victim):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, images):
+        return self.network(2 * images.detach() - images)
+
+
 def test_a_break_by_a_lesser_attacker_makes_the_audit_escalate(monkeypatch):
-    for check in ("_unbounded_fails", "_other_views_win", "_queries_win"):
+    for check in ("_unbounded_fails", "_other_paths_win", "_queries_win"):
         monkeypatch.setattr(WhiteBox, check, lambda _: False)
     network, images, labels, *_ = linear(2, count=40)
     options = {"attackers": "white_box,transfer", "effort": "quick", "surrogates": network}
-    report = kf.audit(lambda x: network(2 * x.detach() - x), (images, labels), kf.Linf(0.02), **options)
-    assert "escalated" in kinds(report)
+    report = kf.audit(ReversedGradient(network), (images, labels), kf.Linf(0.02), **options)
+    assert {"transfer_wins", "escalated"} <= kinds(report)
     assert dict(report.accuracy_by_budget["linf:0.02"])[0.02] == pytest.approx(report.robust_accuracy["white_box"])
 
 
@@ -169,7 +178,7 @@ def test_a_rejected_clean_image_is_a_miss_and_a_rejected_example_is_a_defence():
             logits = self(points)
             return Response(torch.where(logits.diff().abs()[:, 0] < 0.3, kf.REJECTED, logits.argmax(1)), logits)
 
-        def gradient_paths(self):
+        def gradient_paths(self, threat):
             return {"logits": kf.core.victim.GradientPath(self, faithful=False)}
 
     report = kf.audit(Cautious(), (images, labels), kf.Linf(0.03), effort="quick", **WHITE)

@@ -364,8 +364,8 @@ def test_a_float_network_that_could_be_quantised_raises_no_doubt(net, test):
 
 def test_features_in_place_of_logits_are_at_chance_for_the_datas_classes(net, small_data):
     def features_first(images):
-        # The first of 32 outputs are the logits, and the last wins on all but the brightest images.
-        last = 1e4 * (0.46 - images.mean((1, 2, 3)))
+        # The first of 32 outputs are the logits, and the others win on all images but those of one class.
+        last = 1e4 * (net(images).argmax(1) != 1) - 100
         return torch.cat([net(images), last[:, None].expand(-1, 22)], 1), net(images)
 
     with pytest.raises(kf.KeyfoldError, match=r"chance.*first of its outputs"):

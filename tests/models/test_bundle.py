@@ -29,7 +29,7 @@ def bundle(tmp_path):
 
 @pytest.fixture
 def plan():
-    return plan_training((noise(40), torch.arange(40) % 2), "kda", arch="tiny", epochs=1, channels=1, allow_chance=True)
+    return plan_training((noise(40), torch.arange(40) % 2), "kda", arch="tiny", epochs=1, channels=1)
 
 
 def contents(folder):
@@ -124,7 +124,7 @@ def test_a_folder_of_other_work_is_left_as_it_was(tmp_path, plan, name):
         with pytest.raises(OutputError, match=r"other work|is a file"):
             kf.save(untrained(), path, overwrite=True)
         with pytest.raises(OutputError, match=r"other work|is a file"):
-            resumable.train_bundle(plan, path, overwrite=True)
+            resumable.train_plan(plan, allow_chance=True, out=path, overwrite=True)
     assert (contents(tmp_path), folder.stat().st_mode) == before
 
 
@@ -157,7 +157,7 @@ def test_all_is_private_whatever_the_umask(tmp_path, plan, monkeypatch):
     monkeypatch.setattr(resumable, "save", look_and_save)
     umask = os.umask(0)
     try:
-        resumable.train_bundle(plan, tmp_path / "model")
+        resumable.train_plan(plan, allow_chance=True, out=tmp_path / "model")
     finally:
         os.umask(umask)
     assert {".key", ".checkpoint", ".json", ".safetensors"} <= {path.suffix for path in modes}
@@ -168,7 +168,7 @@ def test_no_file_holds_the_key_a_mask_or_the_seed(tmp_path, plan):
     seed = 0x1234_5678_9ABC_DEF0
     secret = Channel(transform=transforms.Projection(), scrambler=scramblers.Noise())
     layout = Layout(channels=(secret, Channel(scrambler=scramblers.Permutation()), Layout.kda(1).channels[0]))
-    model = resumable.train_bundle(
+    model = resumable.train_plan(
         plan_training(plan.data, plan.recipe.but(layout=layout)), tmp_path / "model", key=KEY, seed=seed
     )
     keys = [key._secret for key in (KEY, *(KEY.derive("channel", j) for j in range(3)))]

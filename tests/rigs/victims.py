@@ -9,7 +9,7 @@ from torch import nn
 import keyfold as kf
 from keyfold.attacks.catalogue import METHODS
 from keyfold.support.seeds import fork_rng
-from keyfold.threats import NORMS
+from keyfold.threats import THREATS
 from rigs.models import noise
 
 SHAPE = (3, 5, 7)
@@ -24,9 +24,10 @@ def _small(kind):
 
 
 ATTACKS = {
-    f"{name}-{norm}": (_small(kind), NORMS[norm](BUDGETS[norm]))
+    f"{name}-{norm}": (_small(kind), THREATS[norm](BUDGETS[norm]))
     for name, kind in METHODS.items()
-    for norm in kind.norms
+    for norm in BUDGETS
+    if kind().supports(THREATS[norm]())
 }
 ATTACKS["apgd-dlr"] = (replace(_small(kf.attacks.APGD), loss="dlr"), kf.Linf(BUDGETS["linf"]))
 ATTACKS["pgd-dlr"] = (kf.attacks.PGD(4, restarts=2, momentum=0.5, loss="dlr"), kf.L2(BUDGETS["l2"]))

@@ -35,7 +35,7 @@ def test_the_served_model_answers_as_the_local_one_does_on_8_bit_images():
     assert torch.equal(labels, MODEL.predict(IMAGES).labels)
     assert (
         scores is None
-        and opened.model.gradient_paths() == {}
+        and opened.model.gradient_paths(None) == {}
         and opened.model.eight_bit
         and not opened.model.randomised
     )

@@ -2,23 +2,34 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
-from keyfold.attacks.base import Attack
-from keyfold.attacks.giving_up import Patience
+from keyfold.attacks.base import GradientSteps
+from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.core.losses import LOSSES, Goal, LossName, lead
-from keyfold.core.search import Search
+from keyfold.core.search import Search, TargetedState
 from keyfold.support.images import per_image
 
-_INERTIA = 0.25
-_RISING_SHARE = 0.75
+_INERTIA, _RISING_SHARE = 0.25, 0.75  # The paper's 1 − alpha and rho.
 _PATIENCE = Patience(window=4, reserve=0.3)
 
 
+class _APGDState(Progress, TargetedState):
+    previous: Tensor
+    step_size: Tensor
+    loss: Tensor
+    best_point: Tensor
+    best_loss: Tensor
+    best_gradient: Tensor
+    rises: Tensor  # Steps since the last checkpoint that raised the loss.
+    checked_loss: Tensor  # The best loss at the last checkpoint.
+    halved: Tensor  # Whether the last checkpoint halved the step size.
+
+
 @dataclass(frozen=True)
-class APGD(Attack):
+class APGD(GradientSteps):
     """Auto-PGD (Croce and Hein, 2020). L∞ and L2.
 
     With `loss="ce"` it climbs cross-entropy. With `"dlr"` or `"margin"` it aims in turn at each of the `candidates`
@@ -33,52 +44,50 @@ class APGD(Attack):
     candidates: int = 9
     give_up: bool = True
 
-    norms = ("linf", "l2")
-
     def run(self, search: Search) -> None:
         targets = None if self.loss == "ce" else search.targets(self.candidates)
         for restart in range(self.restarts):
-            for rows in search.in_turn(targets) if targets else [search.begin()]:
+            for state in search.in_turn(_APGDState, targets) if targets else [search.begin(_APGDState)]:
                 if not len(search):
                     return
                 start = search.threat.sample(search.origin, search.generator)
                 if restart == 0 and (warm := search.start) is not None:
-                    start = torch.where(per_image(rows.turn == 0, warm), warm, start) if targets else warm
-                rows.point = rows.previous = rows.top_point = search.threat.project(search.origin, start)
-                self._climb(search, rows)
+                    start = torch.where(per_image(state.turn == 0, warm), warm, start) if targets else warm
+                state.point = state.previous = state.best_point = search.threat.project(search.origin, start)
+                self._climb(search, state)
 
-    def _climb(self, search: Search, rows: SimpleNamespace) -> None:
+    def _climb(self, search: Search, state: _APGDState) -> None:
         threat, checkpoints = search.threat, self._checkpoints()
-        detour = hasattr(rows, "aim") and search.goal.targets is None
+        detour = self.loss != "ce" and search.goal.targets is None
         loss = lead if detour and self.loss == "margin" else LOSSES[self.loss]
-        rows.size, rows.rises = search.full(2 * threat.radius), search.full(0)
-        rows.loss = rows.top_loss = rows.checked_loss = search.full(-math.inf)
-        rows.top_gradient, rows.halved = torch.zeros_like(rows.point), search.full(0).bool()
+        state.step_size, state.rises = search.full(2 * threat.radius), search.full(0)
+        state.loss = state.best_loss = state.checked_loss = search.full(-math.inf)
+        state.best_gradient, state.halved = torch.zeros_like(state.point), search.full(0).bool()
         for step in range(self.steps + 1):
-            aim = Goal(search.goal.labels, getattr(rows, "aim", search.goal.targets))
-            probe = search.gradient(rows.point, loss, aim)
+            aim = Goal(search.goal.labels, search.goal.targets if self.loss == "ce" else state.target)
+            seen = search.gradient(state.point, loss, aim)
             hopeless = None
             if self.give_up:
-                margin = probe.margin if self.loss == "ce" else -probe.loss
-                hopeless = _PATIENCE.exhausted(search, rows, margin, step, self.steps, probe.gradient)
-            gradient, higher = probe.gradient, per_image(probe.loss > rows.top_loss, rows.point)
-            rows.rises, rows.loss = rows.rises + (probe.loss > rows.loss), probe.loss
-            rows.top_loss = torch.fmax(rows.top_loss, probe.loss)
-            rows.top_point = torch.where(higher, rows.point, rows.top_point)
-            rows.top_gradient = torch.where(higher, gradient, rows.top_gradient)
+                margin = seen.margin if self.loss == "ce" else -seen.loss
+                hopeless = _PATIENCE.exhausted(search, state, margin, step, self.steps, seen.gradient)
+            gradient, higher = seen.gradient, per_image(seen.loss > state.best_loss, state.point)
+            state.rises, state.loss = state.rises + (seen.loss > state.loss), seen.loss
+            state.best_loss = torch.fmax(state.best_loss, seen.loss)
+            state.best_point = torch.where(higher, state.point, state.best_point)
+            state.best_gradient = torch.where(higher, gradient, state.best_gradient)
             if step in checkpoints:
-                oscillating = rows.rises <= _RISING_SHARE * checkpoints[step]
-                rows.halved = oscillating | (~rows.halved & (rows.top_loss <= rows.checked_loss))
-                rows.checked_loss, rows.rises = rows.top_loss, search.full(0)
-                rows.size = torch.where(rows.halved, rows.size / 2, rows.size)
-                back = per_image(rows.halved, gradient)
-                rows.point = torch.where(back, rows.top_point, rows.point)
-                gradient = torch.where(back, rows.top_gradient, gradient)
-            moved = rows.point + per_image(rows.size, gradient) * threat.steepest(gradient, rows.point)
+                oscillating = state.rises <= _RISING_SHARE * checkpoints[step]
+                state.halved = oscillating | (~state.halved & (state.best_loss <= state.checked_loss))
+                state.checked_loss, state.rises = state.best_loss, search.full(0)
+                state.step_size = torch.where(state.halved, state.step_size / 2, state.step_size)
+                back = per_image(state.halved, gradient)
+                state.point = torch.where(back, state.best_point, state.point)
+                gradient = torch.where(back, state.best_gradient, gradient)
+            moved = state.point + per_image(state.step_size, gradient) * threat.steepest(gradient, state.point)
             moved = threat.project(search.origin, moved)
             if step:
-                moved = threat.project(search.origin, moved.lerp(2 * rows.point - rows.previous, _INERTIA))
-            rows.previous, rows.point = rows.point, moved
+                moved = threat.project(search.origin, moved.lerp(2 * state.point - state.previous, _INERTIA))
+            state.previous, state.point = state.point, moved
             if not search.retire(hopeless):
                 return
 

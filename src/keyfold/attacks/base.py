@@ -10,6 +10,7 @@ from keyfold.core.losses import LOSSES
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 from keyfold.support.errors import did_you_mean, require
+from keyfold.threats import Threat
 
 _AT_LEAST = {"steps": 1, "restarts": 1, "queries": 1, "searches": 1, "candidates": 1, "population": 4}
 
@@ -25,8 +26,8 @@ def _for_json(value: Any) -> Any:
 class Attack(ABC):
     """Base of all attacks: settings in a frozen dataclass, and one loop over a `Search`."""
 
-    norms: ClassVar[tuple[str, ...]]
-    """The norms that it works in."""
+    norms: ClassVar[tuple[str, ...] | None] = None
+    """The names of the threats that it works in, or `None` if it works in any."""
 
     minimal: ClassVar[bool] = False
     """Whether it looks for the smallest change. If not, it needs a budget."""
@@ -48,7 +49,7 @@ class Attack(ABC):
             elif name in _AT_LEAST and value is not None:
                 valid = isinstance(value, int) and value >= _AT_LEAST[name]
                 require(valid, f"{where} must be a whole number, {_AT_LEAST[name]} or more, not {value!r}")
-            elif value is not None and not isinstance(value, Attack):
+            elif value is not None:
                 valid = isinstance(value, int | float) and 0 <= value < float("inf")
                 require(valid, f"{where} must be a finite number, 0 or more, not {value!r}")
 
@@ -67,6 +68,17 @@ class Attack(ABC):
         """Its fields by name, for a report. A value that JSON cannot hold is given as its `repr`."""
         return {field.name: _for_json(getattr(self, field.name)) for field in fields(self)}
 
+    def supports(self, threat: Threat) -> bool:
+        """Tell whether it works in `threat`."""
+        return self.norms is None or threat.name in self.norms
+
     @abstractmethod
     def run(self, search: Search) -> None:
         """Offer candidates to `search` until its images are finished or the attack's steps are spent."""
+
+
+class GradientSteps(Attack):
+    """Base of attacks that take many small steps, which work in any threat but a sparse one."""
+
+    def supports(self, threat: Threat) -> bool:
+        return not threat.sparse

@@ -2,19 +2,38 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.losses import floored, margin
-from keyfold.core.search import GradientPass, Search
+from keyfold.core.search import GradientPass, Search, State
 from keyfold.support.images import per_image
-from keyfold.threats import L0, TINY, feasible, l2_size
+from keyfold.threats.l0 import top_pixels
+from keyfold.threats.norm import TINY, feasible, l2_size
 
 _BETAS = (0.8, 0.99)
 _MOST_TIGHTENINGS = 10
+
+
+class _CWState(State):
+    point: Tensor
+    constant: Tensor
+    mean: Tensor  # Adam's first moment.
+    square: Tensor  # Adam's second moment.
+    clock: Tensor  # Steps in all.
+    age: Tensor  # Steps with this constant or bound.
+    solves: Tensor  # Constants or bounds tried.
+    reach: Tensor  # L2: the distance that is expected, until one is found.
+    low: Tensor  # L2: the largest constant that failed.
+    high: Tensor  # L2: the smallest that succeeded.
+    won: Tensor  # L2: whether this one has.
+    record: Tensor  # L2: the best distance before this constant.
+    objective: Tensor  # L2: its value at the last check for progress.
+    bound: Tensor  # L∞: the paper's τ.
+    shrink: Tensor  # L∞: the factor by which a success lowers it.
+    free: Tensor  # L0: the pixels that may change.
 
 
 @dataclass(frozen=True)
@@ -39,80 +58,81 @@ class CarliniWagner(Attack):
 
     def run(self, search: Search) -> None:
         search.confidence = self.confidence
-        rows = search.begin()
-        rows.point = search.origin
-        rows.mean, rows.square = torch.zeros_like(rows.point), torch.zeros_like(rows.point)
-        rows.clock, rows.age, rows.solves = search.full(0), search.full(0), search.full(0)
-        first = search.gradient(rows.point, margin, offer=False)
-        gradient = feasible(first.gradient, rows.point)
+        state = search.begin(_CWState)
+        state.point = search.origin
+        state.mean, state.square = torch.zeros_like(state.point), torch.zeros_like(state.point)
+        state.clock, state.age, state.solves = search.full(0), search.full(0), search.full(0)
+        first = search.gradient(state.point, margin, offer=False)
+        gradient = feasible(first.gradient, state.point)
         gap = first.margin.abs() + 0.05 * floored(first.logits).std(1)
-        {"l2": self._l2, "linf": self._linf, "l0": self._l0}[search.threat.norm](search, rows, gradient, gap)
+        solve = self._fix_pixels if search.norm.sparse else self._lower_bound if search.norm.is_box else self._penalise
+        solve(search, state, gradient, gap)
 
-    def _descend(self, rows: SimpleNamespace, probe: GradientPass, penalty: Tensor, size: Tensor) -> None:
+    def _descend(self, state: _CWState, seen: GradientPass, penalty: Tensor, size: Tensor) -> None:
         """Take one Adam step on the penalty plus the constant times the hinged margin. `size` falls over a solve."""
-        gradient = penalty - per_image(rows.constant * ~probe.fooled, penalty) * probe.gradient
-        rows.clock, rows.age = rows.clock + 1, rows.age + 1
-        rows.mean = rows.mean.lerp(gradient, 1 - _BETAS[0])
-        rows.square = rows.square.lerp(gradient.square(), 1 - _BETAS[1])
-        cooling = 0.02 + (1 + torch.cos(math.pi * (rows.age / self.steps).clamp(max=1))) / 2
-        unbiased = (1 - _BETAS[1] ** rows.clock).sqrt() / (1 - _BETAS[0] ** rows.clock)
+        gradient = penalty - per_image(state.constant * ~seen.fooled, penalty) * seen.gradient
+        state.clock, state.age = state.clock + 1, state.age + 1
+        state.mean = state.mean.lerp(gradient, 1 - _BETAS[0])
+        state.square = state.square.lerp(gradient.square(), 1 - _BETAS[1])
+        cooling = 0.02 + (1 + torch.cos(math.pi * (state.age / self.steps).clamp(max=1))) / 2
+        unbiased = (1 - _BETAS[1] ** state.clock).sqrt() / (1 - _BETAS[0] ** state.clock)
         rate = (size if self.step_size is None else self.step_size) * cooling * unbiased
-        rows.point = (rows.point - per_image(rate, gradient) * rows.mean / (rows.square.sqrt() + TINY)).clamp(0, 1)
+        state.point = (state.point - per_image(rate, gradient) * state.mean / (state.square.sqrt() + TINY)).clamp(0, 1)
 
-    def _l2(self, search: Search, rows: SimpleNamespace, gradient: Tensor, gap: Tensor) -> None:
+    def _penalise(self, search: Search, state: _CWState, gradient: Tensor, gap: Tensor) -> None:
         slope = l2_size(gradient).clamp_min(1e-12)
         pixels = math.sqrt(gradient[0].numel())
-        rows.reach = (gap / slope).clamp(max=pixels / 4)
+        state.reach = (gap / slope).clamp(max=pixels / 4)
         # On a linear model the least constant that crosses the boundary is 2·distance/slope.
-        rows.constant = 4 * rows.reach / slope
-        rows.low, rows.high = search.full(0), search.full(math.inf)
-        rows.record = rows.objective = search.full(math.inf)
-        rows.won = search.full(0).bool()
+        state.constant = 4 * state.reach / slope
+        state.low, state.high = search.full(0), search.full(math.inf)
+        state.record = state.objective = search.full(math.inf)
+        state.won = search.full(0).bool()
         window = max(1, self.steps // 10)
         for step in range(1, self.searches * self.steps + 1):
-            probe = search.gradient(rows.point, margin)
-            change, nearest = rows.point - search.origin, search.nearest
-            rows.won = rows.won | probe.fooled
-            self._descend(rows, probe, 2 * change, torch.where(nearest.isfinite(), nearest, rows.reach) * 0.5 / pixels)
-            over = rows.age >= self.steps
+            seen = search.gradient(state.point, margin)
+            change, nearest = state.point - search.origin, search.nearest
+            state.won = state.won | seen.fooled
+            self._descend(state, seen, 2 * change, torch.where(nearest.isfinite(), nearest, state.reach) * 0.5 / pixels)
+            over = state.age >= self.steps
             if self.abort_early and step % window == 0:
-                objective = l2_size(change).square() + rows.constant * probe.margin.clamp_min(0)
-                over = over | (~rows.won & (objective > 0.98 * rows.objective))
-                rows.objective = torch.where(over, math.inf, objective)
-            rows.high = torch.where(over & rows.won, rows.constant, rows.high)
-            rows.low = torch.where(over & ~rows.won, rows.constant, rows.low)
-            following = torch.where(rows.high.isfinite(), (rows.low + rows.high) / 2, rows.constant * 4)
-            rows.constant = torch.where(over, following, rows.constant)
-            rows.reach = torch.where(over & ~rows.won, (rows.reach * 2).clamp(max=pixels / 4), rows.reach)
-            settled = over & nearest.isfinite() & (nearest > 0.98 * rows.record) & self.abort_early
-            rows.record = torch.where(over, nearest, rows.record)
-            rows.solves, rows.age, rows.won = rows.solves + over, rows.age * ~over, rows.won & ~over
-            if not search.retire(settled | (rows.solves >= self.searches)):
+                objective = l2_size(change).square() + state.constant * seen.margin.clamp_min(0)
+                over = over | (~state.won & (objective > 0.98 * state.objective))
+                state.objective = torch.where(over, math.inf, objective)
+            state.high = torch.where(over & state.won, state.constant, state.high)
+            state.low = torch.where(over & ~state.won, state.constant, state.low)
+            following = torch.where(state.high.isfinite(), (state.low + state.high) / 2, state.constant * 4)
+            state.constant = torch.where(over, following, state.constant)
+            state.reach = torch.where(over & ~state.won, (state.reach * 2).clamp(max=pixels / 4), state.reach)
+            settled = over & nearest.isfinite() & (nearest > 0.98 * state.record) & self.abort_early
+            state.record = torch.where(over, nearest, state.record)
+            state.solves, state.age, state.won = state.solves + over, state.age * ~over, state.won & ~over
+            if not search.retire(settled | (state.solves >= self.searches)):
                 return
 
-    def _linf(self, search: Search, rows: SimpleNamespace, gradient: Tensor, gap: Tensor) -> None:
+    def _lower_bound(self, search: Search, state: _CWState, gradient: Tensor, gap: Tensor) -> None:
         """Penalise what exceeds a bound τ. Lower τ after each success, and more finely after each failure."""
-        rows.bound = (1.2 * gap / search.threat.slope(gradient).clamp_min(TINY)).clamp(max=0.25)
-        rows.constant = 0.1 / gradient.flatten(1).abs().amax(1).clamp_min(1e-12)
-        rows.shrink = search.full(0.9)
+        state.bound = (1.2 * gap / search.norm.dual(gradient).clamp_min(TINY)).clamp(max=0.25)
+        state.constant = 0.1 / gradient.flatten(1).abs().amax(1).clamp_min(1e-12)
+        state.shrink = search.full(0.9)
         for _ in range((self.searches + _MOST_TIGHTENINGS) * self.steps):
             # Judged inside the bound, a solve ends as soon as it can, not when the penalty has pulled in every pixel.
-            inside = search.threat.project(search.origin, rows.point, rows.bound)
-            probe = search.gradient(inside, margin)
-            excess = (rows.point - inside) / per_image(rows.bound.clamp_min(TINY), inside)
-            self._descend(rows, probe, excess, 0.3 * rows.bound)
+            inside = search.norm.project(search.origin, state.point, state.bound)
+            seen = search.gradient(inside, margin)
+            excess = (state.point - inside) / per_image(state.bound.clamp_min(TINY), inside)
+            self._descend(state, seen, excess, 0.3 * state.bound)
             nearest = search.nearest
             found = nearest.isfinite()
-            failed = ~probe.fooled & (rows.age >= self._patience)
-            rows.shrink = torch.where(failed & found, rows.shrink.sqrt(), rows.shrink)
-            after_failure = torch.where(found, nearest * rows.shrink, 2 * rows.bound)
-            following = torch.where(probe.fooled, rows.bound * rows.shrink, after_failure)
-            rows.bound = torch.where(probe.fooled | failed, following, rows.bound).clamp(max=1)
-            rows.solves, rows.age = (
-                rows.solves + (failed & (found | (rows.bound >= 1))),
-                rows.age * ~(failed | probe.fooled),
+            failed = ~seen.fooled & (state.age >= self._patience)
+            state.shrink = torch.where(failed & found, state.shrink.sqrt(), state.shrink)
+            after_failure = torch.where(found, nearest * state.shrink, 2 * state.bound)
+            following = torch.where(seen.fooled, state.bound * state.shrink, after_failure)
+            state.bound = torch.where(seen.fooled | failed, following, state.bound).clamp(max=1)
+            state.solves, state.age = (
+                state.solves + (failed & (found | (state.bound >= 1))),
+                state.age * ~(failed | seen.fooled),
             )
-            if not search.retire(rows.solves >= self.searches):
+            if not search.retire(state.solves >= self.searches):
                 return
 
     @property
@@ -120,20 +140,20 @@ class CarliniWagner(Attack):
         """How many steps a solve in L∞ or L0, which starts from the last one's answer, may take."""
         return max(1, self.steps // 5) if self.abort_early else self.steps
 
-    def _l0(self, search: Search, rows: SimpleNamespace, gradient: Tensor, gap: Tensor) -> None:
+    def _fix_pixels(self, search: Search, state: _CWState, gradient: Tensor, gap: Tensor) -> None:
         """Solve in L2 over the free pixels. After each success, fix the pixels that did least for it."""
-        rows.constant = 10 * gap / l2_size(gradient).square().clamp_min(1e-24)
-        rows.free = torch.ones_like(rows.point[:, :1], dtype=torch.bool)
+        state.constant = 10 * gap / l2_size(gradient).square().clamp_min(1e-24)
+        state.free = torch.ones_like(state.point[:, :1], dtype=torch.bool)
         for _ in range((self.searches + _MOST_TIGHTENINGS) * self.steps):
-            probe = search.gradient(rows.point, margin)
-            change, count = rows.point - search.origin, rows.free.flatten(1).sum(1)
-            self._descend(rows, probe, 2 * change, (1 / count.sqrt()).clamp(0.02, 0.3))
-            worth = (change * probe.gradient).sum(1, keepdim=True).masked_fill(~rows.free, -math.inf)
+            seen = search.gradient(state.point, margin)
+            change, count = state.point - search.origin, state.free.flatten(1).sum(1)
+            self._descend(state, seen, 2 * change, (1 / count.sqrt()).clamp(0.02, 0.3))
+            worth = (change * seen.gradient).sum(1, keepdim=True).masked_fill(~state.free, -math.inf)
             fewer = torch.minimum(count - 1, (count * torch.where(count > 50, 0.8, 0.93)).floor())
-            rows.free = L0().largest(worth, torch.where(probe.fooled, fewer, count))
-            rows.point = torch.where(rows.free, rows.point, search.origin)
-            failed = ~probe.fooled & (rows.age >= self._patience)
-            rows.constant = torch.where(failed, rows.constant * 4, rows.constant)
-            rows.solves, rows.age = (rows.solves + failed) * ~probe.fooled, rows.age * ~(failed | probe.fooled)
-            if not search.retire((rows.solves >= self.searches) | (probe.fooled & (count <= 1))):
+            state.free = top_pixels(worth, torch.where(seen.fooled, fewer, count))
+            state.point = torch.where(state.free, state.point, search.origin)
+            failed = ~seen.fooled & (state.age >= self._patience)
+            state.constant = torch.where(failed, state.constant * 4, state.constant)
+            state.solves, state.age = (state.solves + failed) * ~seen.fooled, state.age * ~(failed | seen.fooled)
+            if not search.retire((state.solves >= self.searches) | (seen.fooled & (count <= 1))):
                 return

@@ -45,11 +45,11 @@ def check_fit(method: Attack, threat: Threat, access: Access, *, targeted: bool)
             names = [
                 name + ("(labels_only=True)" if getattr(other, "labels_only", False) else "")
                 for name, other in others.items()
-                if threat.norm in other.norms and able(other)
+                if other.supports(threat) and able(other)
             ]
-            raise SettingError(f"{method.name} {lack}; in {threat.norm} these can: {', '.join(names) or 'none'}")
+            raise SettingError(f"{method.name} {lack}; in {threat.name} these can: {', '.join(names) or 'none'}")
 
-    demand(lambda other: threat.norm in other.norms, f"works only in {' and '.join(method.norms)}")
+    demand(lambda other: other.supports(threat), f"does not work in {threat.name}")
     demand(lambda other: other.minimal or threat.budget is not None, "cannot work without a budget")
     demand(lambda other: other.targeted or not targeted, "cannot aim at a target class")
     demand(

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.losses import Goal, Loss
-from keyfold.core.search import Answer, Search
+from keyfold.core.search import Answer, Search, State
 from keyfold.support.images import per_image
-from keyfold.threats import TINY, feasible
+from keyfold.threats.norm import TINY, feasible
 
 _CAUTIOUS = 3
 _BACK_OFFS = 3
+
+
+class _DeepFoolState(State):
+    point: Tensor
 
 
 @dataclass(frozen=True)
@@ -36,34 +40,33 @@ class DeepFool(Attack):
     targeted = False
 
     def run(self, search: Search) -> None:
-        threat, rows = search.threat, search.begin()
-        rows.point = search.origin
+        threat, state = search.norm, search.begin(_DeepFoolState)
+        state.point = search.origin
         for step in range(self.steps):
             count = -(-self.candidates // 2) if step else self.candidates
-            probe = search.gradient(rows.point, _leads(count), offer=False)
-            gradients = feasible(probe.gradient, rows.point[:, None])
+            seen = search.gradient(state.point, _leads(count), offer=False)
+            gradients = feasible(seen.gradient, state.point[:, None])
             # A slope that counts the values held at 0 or 1 gives short steps, which follow a bend but close in slowly.
-            slopes = threat.slope((probe.gradient if step < _CAUTIOUS else gradients).flatten(0, 1)).view(
-                len(search), -1
-            )
+            slopes = threat.dual((seen.gradient if step < _CAUTIOUS else gradients).flatten(0, 1)).view(len(search), -1)
             # The floor grows, so that an image stuck just short of the real decision gets across.
-            gaps = probe.loss.abs() + search.overshoot(probe.logits, 1.3**step)[:, None]
+            gaps = seen.loss.abs() + search.overshoot(seen.logits, 1.3**step)[:, None]
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]
-            if step < _CAUTIOUS and threat.norm == "l2":
-                distance = distance * threat.slope(gradient) / slopes.gather(1, nearest[:, None])[:, 0]
+            if step < _CAUTIOUS:
+                whole = seen.gradient[torch.arange(len(search), device=nearest.device), nearest]
+                distance = distance * threat.size(threat.direction(gradient)) / threat.size(threat.direction(whole))
             length = per_image(distance.nan_to_num(0, 0), gradient) * (1 + self.overshoot)
-            before = rows.point
-            rows.point = (before + length * threat.steepest(gradient, before)).clamp(0, 1)
-            answer = search.query(rows.point)
-            self._back_off(search, before, probe.margin, rows.point, answer)
+            before = state.point
+            state.point = (before + length * threat.steepest(gradient, before)).clamp(0, 1)
+            answer = search.query(state.point)
+            self._back_off(search, before, seen.margin, state.point, answer)
             if not search.retire(answer.fooled | ~distance.isfinite()):
                 return
 
     def _back_off(self, search: Search, before: Tensor, margin: Tensor, after: Tensor, answer: Answer) -> None:
         """Where a step went well past the boundary, look back along it for the crossing, by false position."""
         low, high, high_margin = search.full(0), search.full(1), answer.margin
-        whole = search.threat.size(after - search.origin) / search.threat.size(after - before).clamp_min(TINY)
+        whole = search.norm.size(after - search.origin) / search.norm.size(after - before).clamp_min(TINY)
         for _ in range(_BACK_OFFS):
             share = low.lerp(high, (margin / (margin - high_margin)).nan_to_num(1).clamp(0, 1))
             share = share * (1 + self.overshoot)

@@ -7,14 +7,19 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.losses import Goal, lead, margin
-from keyfold.core.search import Search
+from keyfold.core.search import Search, TargetedState
 from keyfold.support.images import per_image
-from keyfold.threats import TINY, Threat
+from keyfold.threats import Norm
+from keyfold.threats.norm import TINY
 
 _LEAN = 0.1
 _OVERSHOOT = 1.05
 _BACK = 0.9
 _NEWTON_STEPS = 8
+
+
+class _FABState(TargetedState):
+    point: Tensor
 
 
 @dataclass(frozen=True)
@@ -34,34 +39,34 @@ class FAB(Attack):
     minimal = True
 
     def run(self, search: Search) -> None:
-        threat, targets = search.threat, search.goal.targets
-        for rows in search.in_turn(search.targets(self.candidates)):
-            rows.point = search.origin
+        threat, targets = search.norm, search.goal.targets
+        for state in search.in_turn(_FABState, search.targets(self.candidates)):
+            state.point = search.origin
             for step in range(self.steps):
-                goal = Goal(search.goal.labels, rows.aim)
-                probe = search.gradient(rows.point, lead if targets is None else margin, goal, offer=False)
+                goal = Goal(search.goal.labels, state.target)
+                seen = search.gradient(state.point, lead if targets is None else margin, goal, offer=False)
                 # The goal lies just past the boundary, and farther each time if the real decision has not yet changed.
                 growth = torch.where(search.nearest.isfinite(), 1, 1.2 ** min(step, 50))
-                gap = search.overshoot(probe.logits, growth) - probe.loss
-                home_gap = gap + (probe.gradient * (rows.point - search.origin)).flatten(1).sum(1)
-                here = _onto_plane(threat, rows.point, probe.gradient, gap)
-                home = _onto_plane(threat, search.origin, probe.gradient, home_gap)
+                gap = search.overshoot(seen.logits, growth) - seen.loss
+                home_gap = gap + (seen.gradient * (state.point - search.origin)).flatten(1).sum(1)
+                here = _onto_plane(threat, state.point, seen.gradient, gap)
+                home = _onto_plane(threat, search.origin, seen.gradient, home_gap)
                 lean = (threat.size(here) / (threat.size(here) + threat.size(home)).clamp_min(TINY)).clamp(max=_LEAN)
-                moved = rows.point.add(here, alpha=_OVERSHOOT)
+                moved = state.point.add(here, alpha=_OVERSHOOT)
                 moved = moved.lerp(search.origin.add(home, alpha=_OVERSHOOT), per_image(lean, moved)).clamp_(0, 1)
                 fooled = search.query(moved).fooled
-                rows.point = search.origin.lerp(moved, per_image(torch.where(fooled, _BACK, 1.0), moved))
+                state.point = search.origin.lerp(moved, per_image(torch.where(fooled, _BACK, 1.0), moved))
                 if not search.retire():
                     break
 
 
-def _onto_plane(threat: Threat, points: Tensor, gradient: Tensor, gap: Tensor) -> Tensor:
+def _onto_plane(threat: Norm, points: Tensor, gradient: Tensor, gap: Tensor) -> Tensor:
     """Return the least change within [0, 1] that raises a linear function by `gap`, or else gets nearest to that."""
     scale = gradient.flatten(1).abs().amax(1).clamp_min(TINY)
     slopes = gradient.flatten(1) * (gap.sign() / scale)[:, None]
     wanted, pull = (gap.abs() / scale)[:, None], slopes.abs()
     room = torch.where(slopes > 0, 1 - points.flatten(1), points.flatten(1))
-    pace = pull if threat.norm == "l2" else pull.sign()
+    pace = threat.direction(pull)
     # The rise is concave in the length of the move, so Newton's method approaches that length from below.
     length, change, rates = torch.zeros_like(wanted), torch.zeros_like(room), pull * pace
     for _ in range(_NEWTON_STEPS):

@@ -8,13 +8,20 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.losses import log_odds, margin
-from keyfold.core.search import GradientPass, Search
+from keyfold.core.search import GradientPass, Search, State
 from keyfold.support.images import per_image
-from keyfold.threats import L0, TINY, feasible, l2_size, unit
+from keyfold.threats.norm import TINY, feasible, unit
 
-_MOMENTUM = {"linf": 0.4, "l2": 0.2, "l0": 0.9}
 _OPENING = 0.16
 _HURRY = 4
+
+
+class _FMNState(State):
+    point: Tensor
+    radius: Tensor
+    heading: Tensor  # The running mean of the gradient's direction.
+    phase: Tensor  # The share of the schedule that is done.
+    idle: Tensor  # Steps since the distance last fell.
 
 
 @dataclass(frozen=True)
@@ -36,49 +43,48 @@ class FMN(Attack):
     minimal = True
 
     def run(self, search: Search) -> None:
-        threat, rows = search.threat, search.begin()
-        sparse = threat.norm == "l0"
-        rows.point = search.origin if search.start is None else search.start
-        rows.radius, rows.heading = threat.size(rows.point - search.origin), torch.zeros_like(rows.point)
-        rows.phase, rows.idle = search.full(0), search.full(0)
+        threat, state = search.norm, search.begin(_FMNState)
+        sparse = threat.sparse
+        state.point = search.origin if search.start is None else search.start
+        state.radius, state.heading = threat.size(state.point - search.origin), torch.zeros_like(state.point)
+        state.phase, state.idle = search.full(0), search.full(0)
         for step in range(self.steps):
             before = search.nearest
             # Cross-entropy draws on every wrong class, so it finds the nearest boundary more often than the margin.
-            probe = search.gradient(rows.point, log_odds if step < _OPENING * self.steps else margin)
-            nearest, gradient = search.nearest, feasible(probe.gradient, rows.point)
-            cooling = (1 + torch.cos(math.pi * rows.phase)) / 2
-            size = threat.size(rows.point - search.origin)
-            rows.radius = self._radius(search, rows.radius, size, probe, threat.slope(gradient), cooling)
-            rows.heading = rows.heading.lerp(unit(probe.gradient if sparse else gradient), 1 - _MOMENTUM[threat.norm])
+            seen = search.gradient(state.point, log_odds if step < _OPENING * self.steps else margin)
+            nearest, gradient = search.nearest, feasible(seen.gradient, state.point)
+            cooling = (1 + torch.cos(math.pi * state.phase)) / 2
+            size = threat.size(state.point - search.origin)
+            state.radius = self._radius(search, state.radius, size, seen, threat.dual(gradient), cooling)
+            state.heading = state.heading.lerp(
+                unit(seen.gradient if sparse else gradient), 1 - threat.boundary_momentum
+            )
 
-            if isinstance(threat, L0):
-                rows.point = threat.best_corner(search.origin, rows.heading, rows.point, cooling, rows.radius)
+            if sparse:
+                state.point = threat.step(search.origin, state.point, state.heading, cooling, state.radius)
             else:
-                length = self.step_size * (0.01 + cooling) * rows.radius
-                if threat.norm == "l2":
-                    length = torch.fmax(length, 1.05 * (rows.radius - size) * ~nearest.isfinite())
-                else:
-                    length = 2 * length * l2_size(gradient.sign())
-                moved = rows.point + per_image(length, gradient) * unit(rows.heading)
-                rows.point = threat.project(search.origin, moved, rows.radius)
+                shortfall = 1.05 * (state.radius - size) * ~nearest.isfinite()
+                length = threat.euclidean_step(self.step_size * (0.01 + cooling) * state.radius, gradient, shortfall)
+                moved = state.point + per_image(length, gradient) * unit(state.heading)
+                state.point = threat.project(search.origin, moved, state.radius)
 
-            rows.idle = torch.where(nearest.isfinite() & (nearest > before * 0.98), rows.idle + 1, 0)
-            hurry = (rows.idle > self.steps / 40) & self.give_up
-            rows.phase = rows.phase + torch.where(hurry, _HURRY, 1) / self.steps
-            if not search.retire((rows.phase >= 1) | (nearest <= float(sparse))):
+            state.idle = torch.where(nearest.isfinite() & (nearest > before * 0.98), state.idle + 1, 0)
+            hurry = (state.idle > self.steps / 40) & self.give_up
+            state.phase = state.phase + torch.where(hurry, _HURRY, 1) / self.steps
+            if not search.retire((state.phase >= 1) | (nearest <= float(sparse))):
                 return
 
     @staticmethod
     def _radius(
-        search: Search, radius: Tensor, size: Tensor, probe: GradientPass, slope: Tensor, cooling: Tensor
+        search: Search, radius: Tensor, size: Tensor, seen: GradientPass, slope: Tensor, cooling: Tensor
     ) -> Tensor:
         """Shrink the ball after a success and widen it after a failure, faster when the boundary is far away."""
-        nearest, sparse = search.nearest, search.threat.norm == "l0"
+        nearest, sparse = search.nearest, search.norm.sparse
         rate = 0.001 + (0.2 if sparse else 0.08) * cooling
-        to_boundary = probe.margin.abs() / slope.clamp_min(TINY)
+        to_boundary = seen.margin.abs() / slope.clamp_min(TINY)
         wider = torch.where(nearest.isfinite(), radius, torch.fmax(size + to_boundary, radius)) * (1 + rate)
         narrower = torch.minimum(radius * (1 - rate), nearest).fmin((size - to_boundary / 2).clamp_min(0.6 * size))
         if sparse:
             wider, narrower = torch.minimum(wider.ceil(), nearest - 1), narrower.ceil() - 1
-        widest = search.threat.widest(search.origin.shape[1:])
-        return torch.where(probe.fooled, narrower, wider).clamp(float(sparse), widest)
+        widest = search.norm.widest(search.origin.shape[1:])
+        return torch.where(seen.fooled, narrower, wider).clamp(float(sparse), widest)

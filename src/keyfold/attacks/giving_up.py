@@ -1,15 +1,24 @@
 """When an attack may stop early on an image that it is not going to break."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from keyfold.core.search import Search
+from keyfold.core.search import Search, State
 
 _PLATEAU = 0.01
 _LINEAR_ERROR = 3
+
+
+class Progress(State):
+    """The state of an attack that may give up. `Patience` keeps all but `point`."""
+
+    point: Tensor
+    first_margin: Tensor
+    least_margin: Tensor
+    earlier_margin: Tensor  # The least margin one window ago.
+    gain: Tensor  # By how much it fell in the last window.
 
 
 @dataclass(frozen=True)
@@ -25,26 +34,26 @@ class Patience:
     reserve: float
 
     def exhausted(
-        self, search: Search, rows: SimpleNamespace, margin: Tensor, step: int, steps: int, gradient: Tensor | None
+        self, search: Search, state: Progress, margin: Tensor, step: int, steps: int, gradient: Tensor | None
     ) -> Tensor | None:
-        """Mark the images to give up on. Call it at every step, with the gradient at `rows.point` if there is one."""
+        """Mark the images to give up on. Call it at every step, with the gradient at `state.point` if there is one."""
         if not search.stop_early or search.oracle.randomised:
             return None
         if step == 0:
-            rows.first_margin = rows.least_margin = rows.earlier_margin = margin
-            rows.gain = torch.zeros_like(margin)
-        least = rows.least_margin = torch.minimum(rows.least_margin, margin)
+            state.first_margin = state.least_margin = state.earlier_margin = margin
+            state.gain = torch.zeros_like(margin)
+        least = state.least_margin = torch.minimum(state.least_margin, margin)
         if step == 0 or step % self.window:
             return None
-        gain, progress = rows.earlier_margin - least, rows.first_margin - least
+        gain, progress = state.earlier_margin - least, state.first_margin - least
         # On a plateau, as saturated units make, neither the pace nor the gradient says what lies beyond.
-        slowing = (gain <= 1.1 * rows.gain) & (progress > _PLATEAU * least)
-        rows.earlier_margin, rows.gain = least, gain
+        slowing = (gain <= 1.1 * state.gain) & (progress > _PLATEAU * least)
+        state.earlier_margin, state.gain = least, gain
         hope = self.reserve * (1 - step / steps) * progress
         if gradient is not None:
-            threat = search.threat
-            corner = search.origin.add(threat.steepest(gradient, search.origin), alpha=threat.radius)
-            promise = (gradient * (threat.project(search.origin, corner) - rows.point)).flatten(1).sum(1)
+            threat, centre = search.threat, search.threat.identity(search.origin)
+            corner = centre.add(threat.steepest(gradient, centre), alpha=threat.radius)
+            promise = (gradient * (threat.project(search.origin, corner) - state.point)).flatten(1).sum(1)
             hope = hope + _LINEAR_ERROR * promise.clamp_min(0)
         hopeless: Tensor = slowing & (least > hope) & (least > gain * (steps - step) / self.window)
         return hopeless

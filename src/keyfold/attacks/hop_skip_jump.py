@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +9,23 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.core.oracle import Access
-from keyfold.core.search import Search
+from keyfold.core.search import Search, State
 from keyfold.support.images import per_image
-from keyfold.threats import feasible, l2_size, unit
+from keyfold.threats.norm import feasible, l2_size, unit
 
 _START_TRIES = 100
 _IMAGE_TRIES = 12
 _BISECTIONS = 9
 _HALVINGS = 6
 _FIRST_PROBES = 30
+
+
+class _HopSkipJumpState(State):
+    point: Tensor
+    found: Tensor  # Whether a starting point is known.
+    record: Tensor  # The distance at the last check for progress.
+    low: Tensor  # The bisection's bounds, as shares of the way from the origin to the point.
+    high: Tensor
 
 
 @dataclass(frozen=True)
@@ -42,36 +49,36 @@ class HopSkipJump(Attack):
         return Access.LABELS
 
     def run(self, search: Search) -> None:
-        rows = search.begin()
-        if not self._find_start(search, rows):
+        state = search.begin(_HopSkipJumpState)
+        if not self._find_start(search, state):
             return
-        rows.record = search.full(math.inf)
+        state.record = search.full(math.inf)
         for step in range(1, self.queries):
-            if not self._bisect(search, rows):
+            if not self._bisect(search, state):
                 return
             if self.give_up and step % 8 == 0:
-                settled, rows.record = search.nearest > 0.99 * rows.record, search.nearest
+                settled, state.record = search.nearest > 0.99 * state.record, search.nearest
                 if not search.retire(settled):
                     return
             left = (self.queries - int(search.active(search.queries).max())) // search.repeats
             probes = max(_FIRST_PROBES // 3, min(int(_FIRST_PROBES * math.sqrt(step)), left - _HALVINGS - _BISECTIONS))
             if not search.afford(self.queries, probes + _HALVINGS + _BISECTIONS):
                 return
-            turn = self._normal(search, rows.point, probes, step)
-            length = l2_size(rows.point - search.origin) / math.sqrt(step)
-            direction, waiting = unit(feasible(turn, rows.point)), search.full(1).bool()
+            turn = self._normal(search, state.point, probes, step)
+            length = l2_size(state.point - search.origin) / math.sqrt(step)
+            direction, waiting = unit(feasible(turn, state.point)), search.full(1).bool()
             for halving in range(_HALVINGS):
-                moved = (rows.point + per_image(length / 2**halving, direction) * direction).clamp(0, 1)
+                moved = (state.point + per_image(length / 2**halving, direction) * direction).clamp(0, 1)
                 fooled = search.query(moved, where=waiting).fooled
-                rows.point, waiting = torch.where(per_image(fooled, moved), moved, rows.point), waiting & ~fooled
+                state.point, waiting = torch.where(per_image(fooled, moved), moved, state.point), waiting & ~fooled
                 if not waiting.any():
                     break
 
-    def _find_start(self, search: Search, rows: SimpleNamespace) -> bool:
-        rows.point, rows.found = search.origin, search.full(0).bool()
+    def _find_start(self, search: Search, state: _HopSkipJumpState) -> bool:
+        state.point, state.found = search.origin, search.full(0).bool()
         others, labels = search.origin, search.goal.labels
         for attempt in range(_START_TRIES):
-            if not search.afford(self.queries) or rows.found.all():
+            if not search.afford(self.queries) or state.found.all():
                 break
             start = search.start
             if start is not None and attempt < 4:
@@ -86,20 +93,20 @@ class HopSkipJump(Attack):
                     points = points.where(useful, search.rand(*points.shape).round())
             else:
                 points = search.rand(*search.origin.shape)
-            fooled = search.query(points, where=~rows.found).fooled
-            rows.point, rows.found = torch.where(per_image(fooled, points), points, rows.point), rows.found | fooled
-        return search.retire(~rows.found)
+            fooled = search.query(points, where=~state.found).fooled
+            state.point, state.found = torch.where(per_image(fooled, points), points, state.point), state.found | fooled
+        return search.retire(~state.found)
 
-    def _bisect(self, search: Search, rows: SimpleNamespace) -> bool:
+    def _bisect(self, search: Search, state: _HopSkipJumpState) -> bool:
         """Move each point towards its origin, up to the boundary. Return whether any image is still active."""
-        rows.low, rows.high = search.full(0), search.full(1)
+        state.low, state.high = search.full(0), search.full(1)
         for _ in range(_BISECTIONS):
             if not search.afford(self.queries):
                 return False
-            middle = (rows.low + rows.high) / 2
-            fooled = search.query(search.origin.lerp(rows.point, per_image(middle, rows.point))).fooled
-            rows.low, rows.high = torch.where(fooled, rows.low, middle), torch.where(fooled, middle, rows.high)
-        rows.point = search.origin.lerp(rows.point, per_image(rows.high, rows.point))
+            middle = (state.low + state.high) / 2
+            fooled = search.query(search.origin.lerp(state.point, per_image(middle, state.point))).fooled
+            state.low, state.high = torch.where(fooled, state.low, middle), torch.where(fooled, middle, state.high)
+        state.point = search.origin.lerp(state.point, per_image(state.high, state.point))
         return search.retire()
 
     @staticmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.attacks.giving_up import Patience
+from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.attacks.random_search import paint
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
@@ -17,6 +17,12 @@ _FRESH_SHARE = 0.4
 _LEAST_BATCH = 32
 _LEAST_SPAN = 400
 _PATIENCE = Patience(window=1, reserve=3)
+
+
+class _OnePixelState(Progress):
+    genes: Tensor  # The population: each member's pixels, as height, width and colour in [0, 1].
+    margin: Tensor  # Each member's margin.
+    start: Tensor  # The genes of the caller's start.
 
 
 @dataclass(frozen=True)
@@ -43,16 +49,16 @@ class OnePixel(Attack):
         return Access.LABELS if self.labels_only else Access.SCORES
 
     def run(self, search: Search) -> None:
-        rows = search.begin()
+        state = search.begin(_OnePixelState)
         left = self.population * (self.steps + 1)
         left = left if self.queries is None else min(left, self.queries // search.repeats)
-        pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
-        rows.genes = self._newcomers(search, self.population, pixels)
+        pixels = int(min(search.norm.radius, search.norm.widest(search.origin.shape)))
+        state.genes = self._newcomers(search, self.population, pixels)
         if search.start is not None:
-            rows.start = self._genes_of(search, search.start, pixels)
-            rows.genes = self._near(search, rows.start, rows.genes)
-            rows.genes[:, 0] = rows.start
-        rows.margin = search.origin.new_full((len(search), self.population), math.inf)
+            state.start = self._genes_of(search, search.start, pixels)
+            state.genes = self._near(search, state.start, state.genes)
+            state.genes[:, 0] = state.start
+        state.margin = search.origin.new_full((len(search), self.population), math.inf)
         # A small population improves too rarely to be judged by one generation.
         asked, span = 0, self.population * -(-max(_LEAST_SPAN, left // 11) // self.population)
         while asked < left:
@@ -61,22 +67,22 @@ class OnePixel(Attack):
             fan = search.fan(min(_LEAST_BATCH, self.population - first, left - asked))
             part = slice(first, first + fan)
             if asked < self.population:
-                children = rows.genes[:, part]
+                children = state.genes[:, part]
             elif self.labels_only:
                 # Labels rank no failure above another, so breeding would only lose variety.
                 children = self._newcomers(search, fan, pixels)
-                children = children if search.start is None else self._near(search, rows.start, children)
+                children = children if search.start is None else self._near(search, state.start, children)
             else:
-                children = self._bred(search, rows.genes, rows.margin, part)
+                children = self._bred(search, state.genes, state.margin, part)
             margin = search.query(self._render(search, children)).margin
-            fitter = margin <= rows.margin[:, part]
-            rows.genes[:, part] = torch.where(fitter[..., None, None], children, rows.genes[:, part])
-            rows.margin[:, part] = torch.where(fitter, margin, rows.margin[:, part])
+            fitter = margin <= state.margin[:, part]
+            state.genes[:, part] = torch.where(fitter[..., None, None], children, state.genes[:, part])
+            state.margin[:, part] = torch.where(fitter, margin, state.margin[:, part])
             asked += fan
             hopeless = None
             if self.give_up and asked % span == 0:
-                least = rows.margin.amin(1)
-                hopeless = _PATIENCE.exhausted(search, rows, least, asked // span - 1, left // span, None)
+                least = state.margin.amin(1)
+                hopeless = _PATIENCE.exhausted(search, state, least, asked // span - 1, left // span, None)
             if not search.retire(hopeless):
                 return
 

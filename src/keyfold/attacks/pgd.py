@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from keyfold.attacks.base import Attack
-from keyfold.attacks.giving_up import Patience
+from keyfold.attacks.base import Attack, GradientSteps
+from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.core.losses import LOSSES, LossName
 from keyfold.core.search import Search
 from keyfold.support.images import per_image
-from keyfold.threats import L0, TINY
+from keyfold.threats.norm import TINY
 
 _PATIENCE = Patience(window=2, reserve=0.15)
-_SPARSE_MOMENTUM = 0.9
+
+
+class _PGDState(Progress):
+    velocity: Tensor
 
 
 @dataclass(frozen=True)
@@ -37,54 +39,49 @@ class PGD(Attack):
     loss: LossName = "ce"
     give_up: bool = True
 
-    norms = ("linf", "l2", "l0")
-
     def run(self, search: Search) -> None:
         threat, loss = search.threat, LOSSES[self.loss]
-        give_up = self.give_up and threat.norm != "l0"
+        give_up = self.give_up and not threat.sparse
         for restart in range(self.restarts):
-            rows = search.begin()
+            state = search.begin(_PGDState)
             if not len(search):
                 return
             if restart == 0 and search.start is not None:
-                rows.point = threat.project(search.origin, search.start)
+                state.point = threat.project(search.origin, search.start)
             elif self.random_start or restart:
-                rows.point = threat.sample(search.origin, search.generator)
+                state.point = threat.sample(search.origin, search.generator)
             else:
-                rows.point = search.origin
-            rows.velocity = torch.zeros_like(rows.point)
+                state.point = threat.identity(search.origin)
+            state.velocity = torch.zeros_like(state.point)
             for step in range(self.steps):
                 # In training, a single step's result is the step, so its starting point is no candidate.
-                probe = search.gradient(rows.point, loss, offer=self.steps > 1 or search.stop_early)
+                seen = search.gradient(state.point, loss, offer=self.steps > 1 or search.stop_early)
                 hopeless = None
                 if give_up:
-                    margin = probe.margin if self.loss == "ce" else -probe.loss
-                    hopeless = _PATIENCE.exhausted(search, rows, margin, step, self.steps, probe.gradient)
-                rows.point = self._moved(search, rows, probe.gradient, step)
+                    margin = seen.margin if self.loss == "ce" else -seen.loss
+                    hopeless = _PATIENCE.exhausted(search, state, margin, step, self.steps, seen.gradient)
+                state.point = self._moved(search, state, seen.gradient, step)
                 if not search.retire(hopeless):
                     break
             else:
                 if restart + 1 < self.restarts or (restart and not search.stop_early):
-                    search.query(rows.point)
+                    search.query(state.point)
                 else:
-                    search.conclude(rows.point)
+                    search.conclude(state.point)
 
-    def _moved(self, search: Search, rows: SimpleNamespace, direction: Tensor, step: int) -> Tensor:
-        threat, cooling = search.threat, (1 + math.cos(math.pi * step / self.steps)) / 2
-        jumps = threat.norm == "l0" and self.step_size is None
-        if momentum := self.momentum or (_SPARSE_MOMENTUM if jumps else 0):
-            scale = per_image(direction.abs().mean((1, 2, 3)).clamp_min(TINY), direction)
-            direction = rows.velocity = momentum * rows.velocity + direction / scale
-        if jumps and isinstance(threat, L0):
-            return threat.best_corner(search.origin, direction, rows.point, cooling)
-        size = self.step_size
-        if size is None:
-            size = threat.radius * (0.5 if threat.norm == "linf" else 1) * max(cooling, 2 / self.steps**2)
-        return threat.project(search.origin, rows.point.add(threat.steepest(direction, rows.point), alpha=size))
+    def _moved(self, search: Search, state: _PGDState, direction: Tensor, step: int) -> Tensor:
+        threat, point = search.threat, state.point
+        if momentum := self.momentum or (threat.momentum if self.step_size is None else 0):
+            scale = per_image(direction.abs().flatten(1).mean(1).clamp_min(TINY), direction)
+            direction = state.velocity = momentum * state.velocity + direction / scale
+        if self.step_size is None:
+            decay = max((1 + math.cos(math.pi * step / self.steps)) / 2, 2 / self.steps**2)
+            return threat.step(search.origin, point, direction, decay)
+        return threat.project(search.origin, point.add(threat.steepest(direction, point), alpha=self.step_size))
 
 
 @dataclass(frozen=True)
-class IFGSM(Attack):
+class IFGSM(GradientSteps):
     """The iterative fast gradient method (Kurakin et al., 2017): equal steps from the clean image. L∞ and L2.
 
     `step_size` is in the threat's units; by default the steps add up to 1.25 times the budget.
@@ -93,7 +90,6 @@ class IFGSM(Attack):
     steps: int = 10
     step_size: float | None = None
 
-    norms = ("linf", "l2")
     starts_clean = True
 
     def run(self, search: Search) -> None:
@@ -102,10 +98,9 @@ class IFGSM(Attack):
 
 
 @dataclass(frozen=True)
-class FGSM(Attack):
+class FGSM(GradientSteps):
     """The fast gradient method (Goodfellow et al., 2015): one step of the whole budget. L∞ and L2."""
 
-    norms = ("linf", "l2")
     starts_clean = True
 
     def run(self, search: Search) -> None:

@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.attacks.giving_up import Patience
+from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 from keyfold.support.images import per_image
-from keyfold.threats import l2_size, unit
+from keyfold.threats.norm import l2_size, unit
 
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+
+
+class _RandomSearchState(Progress):
+    choice: Tensor  # The best change so far, in the form that `_render` reads.
+    margin: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,34 +32,34 @@ class _RandomSearch(Attack):
         return Access.SCORES
 
     def run(self, search: Search) -> None:
-        rows, steps = search.begin(), self.queries // search.repeats
+        state, steps = search.begin(_RandomSearchState), self.queries // search.repeats
         patience = Patience(window=max(50, steps // 25), reserve=2)
         if not steps:
             return
-        rows.state = self._first(search)
-        rows.margin = search.query(self._render(search, rows.state)).margin
+        state.choice = self._first(search)
+        state.margin = search.query(self._render(search, state.choice)).margin
         hopeless = None
         for step in range(steps - 1):
             if self.give_up:
-                hopeless = patience.exhausted(search, rows, rows.margin, step, steps, None)
+                hopeless = patience.exhausted(search, state, state.margin, step, steps, None)
             if not search.retire(hopeless):
                 return
             halvings = sum(step / steps > share for share in _HALVINGS)
-            state = self._changed(search, rows.state, halvings)
-            margin = search.query(self._render(search, state)).margin
+            choice = self._changed(search, state.choice, halvings)
+            margin = search.query(self._render(search, choice)).margin
             # Ties are taken, so that the search drifts across the plateaus of a model that rounds.
-            better = margin <= rows.margin
-            rows.state = torch.where(per_image(better, state), state, rows.state)
-            rows.margin = torch.where(better, margin, rows.margin)
+            better = margin <= state.margin
+            state.choice = torch.where(per_image(better, choice), choice, state.choice)
+            state.margin = torch.where(better, margin, state.margin)
 
     @abstractmethod
     def _first(self, search: Search) -> Tensor: ...
 
     @abstractmethod
-    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor: ...
+    def _changed(self, search: Search, choice: Tensor, halvings: int) -> Tensor: ...
 
     @abstractmethod
-    def _render(self, search: Search, state: Tensor) -> Tensor: ...
+    def _render(self, search: Search, choice: Tensor) -> Tensor: ...
 
 
 def _signs(search: Search, *shape: int) -> Tensor:
@@ -96,11 +101,11 @@ class Square(_RandomSearch):
 
     def _first(self, search: Search) -> Tensor:
         count, channels, height, width = search.origin.shape
-        radius = search.threat.radius
+        radius = search.norm.radius
         if search.start is not None:
             change = search.start - search.origin
-            return radius * (change.sign() if search.threat.norm == "linf" else unit(change))
-        if search.threat.norm == "linf":
+            return radius * (change.sign() if search.norm.is_box else unit(change))
+        if search.norm.is_box:
             return radius * _signs(search, count, channels, 1, width).expand(-1, -1, height, -1)
         side = max(1, min(height, width) // 5)
         down, across = (torch.arange(length, device=search.origin.device) for length in (height, width))
@@ -108,29 +113,29 @@ class Square(_RandomSearch):
         pattern = _bumps(search, ((down % side).view(1, 1, -1, 1), (across % side).view(1, 1, 1, -1)), side)
         return radius * unit(pattern * tiles[:, :, down // side][:, :, :, across // side])
 
-    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
-        count, channels, height, width = state.shape
-        least, shrink = (1, 2.0) if search.threat.norm == "linf" else (3, 1.75)
+    def _changed(self, search: Search, choice: Tensor, halvings: int) -> Tensor:
+        count, channels, height, width = choice.shape
+        least, shrink = (1, 2.0) if search.norm.is_box else (3, 1.75)
         side = min(height, width, max(least, round(math.sqrt(0.8 / shrink**halvings * height * width))))
         window, signs = _window(search, side), _signs(search, count, channels, 1, 1)
         inside = _covers(window, side)
-        if search.threat.norm == "linf":
-            colour = search.threat.radius * signs
+        if search.norm.is_box:
+            colour = search.norm.radius * signs
             # A square that changes nothing would waste a query, so it takes the opposite colour.
-            same = ((state == colour) | ~inside).flatten(1).all(1)
-            return torch.where(inside, torch.where(per_image(same, colour), -colour, colour), state)
+            same = ((choice == colour) | ~inside).flatten(1).all(1)
+            return torch.where(inside, torch.where(per_image(same, colour), -colour, colour), choice)
         # In L2 the square takes over half the mass of a second one, and whatever clipping to [0, 1] had wasted.
-        state = self._render(search, state) - search.origin
-        held = state * inside
-        rest = (state - held) * (1 - 0.3 * _covers(_window(search, side), side))
-        before = _channel_lengths(state).square()
-        spare = (search.threat.radius**2 - before.sum(1, keepdim=True)) / channels
+        choice = self._render(search, choice) - search.origin
+        held = choice * inside
+        rest = (choice - held) * (1 - 0.3 * _covers(_window(search, side), side))
+        before = _channel_lengths(choice).square()
+        spare = (search.norm.radius**2 - before.sum(1, keepdim=True)) / channels
         mass = (before - _channel_lengths(rest).square() + spare).clamp_min(0)
         patch = _unit_channels(held).addcmul_(signs, _bumps(search, window, side), value=0.7)
         return rest.addcmul_(_unit_channels(patch), mass.sqrt())
 
-    def _render(self, search: Search, state: Tensor) -> Tensor:
-        return (search.origin + state).clamp_(0, 1)
+    def _render(self, search: Search, choice: Tensor) -> Tensor:
+        return (search.origin + choice).clamp_(0, 1)
 
 
 def _channel_lengths(values: Tensor) -> Tensor:
@@ -172,17 +177,17 @@ class SparseRS(_RandomSearch):
         return torch.cat([places[..., None], colours], 2)
 
     def _first(self, search: Search) -> Tensor:
-        pixels = int(min(search.threat.radius, search.threat.widest(search.origin.shape)))
+        pixels = int(min(search.norm.radius, search.norm.widest(search.origin.shape)))
         if search.start is None:
             return self._drawn(search, pixels)
         places = (search.start - search.origin).abs().sum(1).flatten(1).topk(pixels).indices
         colours = search.start.flatten(2).gather(2, places[:, None].expand(-1, search.origin.shape[1], -1))
         return torch.cat([places[..., None], colours.transpose(1, 2) > 0.5], 2)
 
-    def _changed(self, search: Search, state: Tensor, halvings: int) -> Tensor:
-        moved = max(1, round(0.3 * state.shape[1] / (1 + halvings)))
-        slots = search.rand(*state.shape[:2]).topk(moved).indices
-        return state.scatter(1, slots[..., None].expand(-1, -1, state.shape[2]), self._drawn(search, moved))
+    def _changed(self, search: Search, choice: Tensor, halvings: int) -> Tensor:
+        moved = max(1, round(0.3 * choice.shape[1] / (1 + halvings)))
+        slots = search.rand(*choice.shape[:2]).topk(moved).indices
+        return choice.scatter(1, slots[..., None].expand(-1, -1, choice.shape[2]), self._drawn(search, moved))
 
-    def _render(self, search: Search, state: Tensor) -> Tensor:
-        return paint(search.origin, state[..., 0], state[..., 1:].float())
+    def _render(self, search: Search, choice: Tensor) -> Tensor:
+        return paint(search.origin, choice[..., 0], choice[..., 1:].float())

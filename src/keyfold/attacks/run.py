@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from keyfold.core.oracle import Access, Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.search import Search
 from keyfold.core.victim import Model
-from keyfold.defence.tone_jumps import past_the_flats
 from keyfold.support.errors import DataError, ModelError, require
 from keyfold.support.images import check_images, check_labels, to_float
 from keyfold.support.progress import progress
 from keyfold.support.seeds import derive_seed, fresh_seed, generator_for, seed_globals
-from keyfold.threats import Threat, parse_threat
+from keyfold.threats import Norm, Threat, parse_threat
 
+_ADAPTIVE_STEPS = 20
+# Below this many passes of one image, finding shortcuts costs more than they save.
 _WORTH_TUNING = 16
 # The probe's search for randomness takes about 1% of the attack's own passes.
 _PASSES_PER_REPEAT, _MOST_REPEATS = 200, 64
@@ -37,10 +39,13 @@ class AttackResult:
     """Whether the model's real decision meets the goal; for a randomised model, on most of 20 fresh draws."""
 
     distance: Tensor
-    """The size of the change, in the threat's norm."""
+    """The size of the change, as the threat measures it."""
 
     queries: Tensor
     """The model passes that the attack spent, without the checks of the clean image and the result."""
+
+    method: list[str]
+    """The name of the attack that made the image: the one that was asked for, or one that the defence supplies."""
 
 
 def attack(
@@ -54,6 +59,7 @@ def attack(
     start: Any = None,
     stop_early: bool = True,
     eight_bit: bool = False,
+    adaptive: bool = True,
     seed: int | None = None,
 ) -> AttackResult:
     """Look for adversarial examples, and check each against the budget, the pixel range and the model's decision.
@@ -69,6 +75,7 @@ def attack(
         stop_early: Stop each image at its first success. Pass False to make examples for training or transfer: every
             image, even one that the model gets wrong, then takes every step.
         eight_bit: Make examples that survive saving as PNG. The images must be 8-bit themselves.
+        adaptive: After a gradient attack that stops early, also run the attacks that the model's defence supplies.
         seed: Makes the run repeatable.
     """
     images, threat = check_images(images), parse_threat(threat)
@@ -77,31 +84,49 @@ def attack(
     require(isinstance(method, Attack), f"the method must be an attack such as attacks.PGD(), not {method!r}")
     if start is not None and (start := check_images(start)).shape != images.shape:
         raise DataError("start must have the same shape as the images")
+    require(start is None or isinstance(threat, Norm), f"start holds images, from which {threat} cannot begin")
     if not len(images):
         nothing = images.new_zeros(0, dtype=torch.float32)
-        return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long())
+        return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long(), [])
     threat.check_shape(images.shape[1:])
     seed = fresh_seed() if seed is None else seed
     steps = getattr(method, "queries", None) or getattr(method, "steps", 1)
-    # In bfloat16, a single step would save less than the check of the clean images that it then needs.
-    reduce = method.access == Access.GRADIENTS and steps > 1
     options: dict[str, Any] = {
         "tune": len(images) * steps >= _WORTH_TUNING,
         "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
         "gradients": method.access == Access.GRADIENTS,
     }
-    with open_oracle(model, images, seed, reduce=reduce, **options) as oracle:
+    with open_oracle(model, images, seed, **options) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)
         if target is not None:
             target = torch.as_tensor(target)
             target = check_labels(
                 target if target.ndim else target.expand(len(images)), len(images), oracle.classes, "targets"
             )
-        goal = Goal(labels, target)
-        oracle, method = past_the_flats(oracle, threat, method, stop_early=stop_early)
-        return run_attack(
-            oracle, images, goal, threat, method, seed, start=start, stop_early=stop_early, eight_bit=eight_bit
-        )
+        # In bfloat16, a single step would save less than the check of the clean images that it then needs.
+        oracle = oracle.under(threat, reduce=steps > 1) if options["gradients"] else oracle
+        run = run_adaptively if adaptive and stop_early else partial(run_attack, stop_early=stop_early)
+        return run(oracle, images, Goal(labels, target), threat, method, seed, start=start, eight_bit=eight_bit)
+
+
+def run_adaptively(
+    oracle: Oracle, images: Tensor, goal: Goal, threat: Threat, method: Attack, seed: int, **options: Any
+) -> AttackResult:
+    """Do what `run_attack` does. After a gradient attack, run the victim's adaptive stages, and keep what is better."""
+    result = run_attack(oracle, images, goal, threat, method, seed, **options)
+    eight_bit = options.get("eight_bit", False)
+    for stage in oracle.victim.adaptive_stages(threat, _ADAPTIVE_STEPS) if method.access == Access.GRADIENTS else ():
+        rows = (~result.success | (threat.budget is None)).nonzero()[:, 0]
+        if len(rows):
+            path, aim = oracle.under(threat, stage.path), goal.to(rows.device)[rows]
+            other = run_attack(path, images[rows], aim, threat, stage.attack, seed, eight_bit=eight_bit)
+            result.queries[rows] += other.queries
+            better = other.success & (~result.success[rows] | (other.distance < result.distance[rows]))
+            for field in ("images", "success", "distance"):
+                getattr(result, field)[rows[better]] = getattr(other, field)[better]
+            for row in rows[better].tolist():
+                result.method[row] = stage.attack.name
+    return result
 
 
 def shard_size(images: Tensor, device: torch.device) -> int:
@@ -139,6 +164,7 @@ def run_attack(
         torch.empty(count, dtype=torch.bool, device=home),
         torch.empty(count, device=home),
         torch.zeros(count, dtype=torch.long, device=home),
+        [method.name] * count,
     )
     with progress(f"{method.name} {threat}", count) as advance:
         for first in range(0, count, size):
@@ -148,7 +174,7 @@ def run_attack(
                 raise DataError("8-bit examples need 8-bit images: pass uint8, or floats that are multiples of 1/255")
             seed_globals(derive_seed(shard_seed, "model"), oracle.device)
             pending = oracle.hit_rate(origin, aim) <= 0.5 if screen else torch.ones_like(aim.labels, dtype=torch.bool)
-            found, queries = origin.clone(), torch.zeros_like(aim.labels)
+            found, points, queries = origin.clone(), threat.identity(origin).clone(), torch.zeros_like(aim.labels)
             if threat.radius and pending.any():
                 search = Search(
                     oracle.limited(method.access),
@@ -162,8 +188,9 @@ def run_attack(
                     start=None if start is None else to_float(start[shard].to(oracle.device))[pending],
                 )
                 method.run(search)
-                found[pending], queries[pending] = _legal(search), search.queries
-            distance = threat.size(found - origin)
+                points[pending], queries[pending] = (best := _legal(search)), search.queries
+                found[pending] = search.images_at(search.images, best)
+            distance = threat.distance(origin, points)
             success = threat.allows(distance) & (oracle.hit_rate(found, aim, plain=True) > 0.5)
             result.images[shard], result.success[shard] = found, success
             result.distance[shard] = distance
@@ -174,11 +201,11 @@ def run_attack(
 
 def _legal(search: Search) -> Tensor:
     """Return the search's best candidates inside the budget and the pixel range, whatever the attack offered."""
-    threat, origin = search.threat, search.images
-    best = torch.where(search.best.isfinite(), search.best, origin)
+    threat, origin, unchanged = search.threat, search.images, search.threat.identity(search.images)
+    best = torch.where(search.best.isfinite(), search.best, unchanged)
     if search.minimal and search.oracle.access == Access.LABELS and not search.eight_bit:
         # Labels do not show how thin a success is, so step clear of a boundary that batching could move.
-        best = origin.lerp(best, 1.0005 if best.is_cpu else 1.005)
+        best = unchanged.lerp(best, 1.0005 if best.is_cpu else 1.005)
     if not search.eight_bit:
         return threat.confine(origin, best)
     return threat.snap(origin, threat.project(origin, best))

@@ -95,7 +95,8 @@ def attack(
         with output.claim(private=subject.keyed):
             examples = make_examples(opened.model, subject.data.test, classes, threat, chosen, target=aim, seed=seed)
             examples.save(output, as_text, loaded.preprocessing)
-    print(f"{chosen.name} in {threat}: {_summary(examples.outcomes)}")
+    names = dict.fromkeys([chosen.name, *(one.method for one in examples.outcomes)])
+    print(f"{', then '.join(names)} in {threat}: {_summary(examples.outcomes)}")
     print(f"Results: {out / TABLE}, {out / PICTURE}")
 
 

@@ -57,8 +57,8 @@ def audit(
     from keyfold.support.devices import choose_device
     from keyfold.support.errors import require
     from keyfold.support.progress import show_progress
+    from keyfold.threats import budgeted
     from keyfold.training import Classifier
-    from keyfold.training.recipe import budgeted
 
     settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
     threat = threats and budgeted(threats)
@@ -109,8 +109,8 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     """Read `source` as the models take it, leaving out of the test split what any of them was trained on."""
     import torch
 
-    from keyfold.data import Data, Split, load_data, load_test, read_images
-    from keyfold.data.decoding import shape_of
+    from keyfold.data import load_data, load_test, read_images
+    from keyfold.evaluation.model_info import unlabelled_data
     from keyfold.training import Classifier
 
     preprocessing = next((one.preprocessing for one in opened if one.preprocessing), None)
@@ -118,8 +118,7 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
     if unlabelled:
         paths, images = read_images([source], preprocessing, size=size)
-        split = Split(images, torch.zeros(len(images), dtype=torch.long), sources=tuple(map(str, paths)))
-        return Data(split[:0], split[:0], split, classes or (), preprocessing or shape_of(images))
+        return unlabelled_data(images, classes or (), preprocessing, tuple(map(str, paths)))
     read = load_data if seen else load_test
     return read(
         source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None

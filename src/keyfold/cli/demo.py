@@ -25,9 +25,10 @@ def demo(
     from keyfold.data import load_data
     from keyfold.evaluation.auditor import audit
     from keyfold.evaluation.report import ReportFolder
+    from keyfold.models.training import train
     from keyfold.support.devices import choose_device
     from keyfold.support.progress import note, show_progress
-    from keyfold.training import RECIPES, Diverse, train
+    from keyfold.training import RECIPES, Diverse
 
     choose_device(device)
     ReportFolder(out).check()

@@ -44,6 +44,7 @@ def train(
     device: options.Device = None,
     ray: options.Ray = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is in the folder already.")] = False,
+    allow_chance: Annotated[bool, Option("--allow-chance", help="Keep a model that has learned nothing.")] = False,
     channels: Annotated[int | None, _block("The number of keyed channels, with any recipe.")] = None,
     classifiers: Annotated[int | None, _block("The number of networks in each channel.")] = None,
     filter: Annotated[str | None, _block("none, outliers, median, mean or autoencoder.")] = None,
@@ -78,13 +79,12 @@ def train(
     from keyfold.distributed import cluster
     from keyfold.models.architecture import is_architecture
     from keyfold.models.bundle import key_path
-    from keyfold.models.resumable import check_destination, train_bundle
-    from keyfold.models.training import open_inputs
+    from keyfold.models.resumable import check_destination, train_plan
+    from keyfold.models.training import open_plan
     from keyfold.support.devices import choose_device
     from keyfold.support.errors import require
     from keyfold.support.progress import note, show_progress
     from keyfold.training import recipe_for
-    from keyfold.training.trainer import plan_training
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
     chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs, tone=tone)
@@ -108,14 +108,15 @@ def train(
     check_outside(outputs, [data, weights, key])
     with show_progress(), cluster(ray, device):
         moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        loaded, network = open_inputs(data, chosen, arch, size=size, weights=weights, **moments)
-        check_outside_images(outputs, data, loaded)
-        plan = plan_training(loaded, chosen, arch=network)
+        plan = open_plan(data, chosen, arch, size=size, weights=weights, **moments)
+        check_outside_images(outputs, data, plan.data)
         if not threats:
             note(f"No --threat was given, so it is {chosen.threats[0]}.")
         count, settled = len(plan.data.train), plan.recipe
         note(f"Training '{settled.name}' with {settled.arch} on {count:,} images for {settled.epochs} epochs.")
-        model = train_bundle(plan, out, key=secret, seed=seed, device=where, overwrite=overwrite)
+        model = train_plan(
+            plan, out=out, key=secret, seed=seed, device=where, overwrite=overwrite, allow_chance=allow_chance
+        )
     print(f"Saved the model in {out}.")
     if len(val := plan.data.val):
         right = model.predict(val.images).labels == val.labels

@@ -15,9 +15,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from keyfold.core.bpda import Forward, bpda
 from keyfold.core.logits import Outputs, WrongRowCount, as_logits, labels_of, output_rows, unsquashed
-from keyfold.core.victim import GradientPath, Model, Response, Victim, evaluating
+from keyfold.core.victim import GradientPath, Model, Response, SurrogateFront, Victim, evaluating
 from keyfold.support.errors import KeyfoldError, ModelError
 from keyfold.support.images import REJECTED
+from keyfold.threats import Threat
 
 GradientKind = Literal["own", "straight through", "past preprocessing", "none"]
 
@@ -65,6 +66,7 @@ class Adapter(Victim):
             self._find_called_modules(sample)
         self.victims = list(dict.fromkeys(_outermost_victims(self)))
         self.randomised = any(victim.randomised for victim in self.victims)
+        self.keyed = any(isinstance(part, Victim) and part.keyed for part in self.modules())
         self.eight_bit = any(victim.eight_bit for victim in self.victims)
 
     def _find_called_modules(self, sample: Tensor) -> None:
@@ -144,9 +146,9 @@ class Adapter(Victim):
         assert labels is not None
         return Response(labels, scores)
 
-    def gradient_paths(self, gradient: GradientKind | None = None) -> dict[str, GradientPath]:
+    def gradient_paths(self, threat: Threat | None, gradient: GradientKind | None = None) -> dict[str, GradientPath]:
         """Return the gradient paths of the victims inside, or else the model's one, with the `gradient` that works."""
-        inner = {victim: victim.gradient_paths() for victim in self.victims}
+        inner = {victim: victim.gradient_paths(threat) for victim in self.victims}
         if not all(inner.values()):
             return {}
         names = dict.fromkeys(name for paths in inner.values() for name in paths) or ["logits"]
@@ -164,8 +166,15 @@ class Adapter(Victim):
             assert joined is not None
             return joined
 
-        same_signs = isinstance(self.model, Victim) and chosen[self.model].same_signs
-        return GradientPath(batched, all(path.faithful for path in chosen.values()), same_signs)
+        return GradientPath(batched, all(path.faithful for path in chosen.values()))
+
+    def adaptive_stages(self, threat: Threat, steps: int) -> Sequence[Any]:
+        """Return the stages of the victims inside, without repeats."""
+        return list(dict.fromkeys(stage for one in self.victims for stage in one.adaptive_stages(threat, steps)))
+
+    def surrogate_fronts(self, shape: tuple[int, int, int]) -> dict[str, SurrogateFront]:
+        """Return the fronts of the victims inside."""
+        return {name: front for one in self.victims for name, front in one.surrogate_fronts(shape).items()}
 
     def _in_batches(self, work: Callable[[Tensor], Rows], images: Tensor) -> Rows:
         count, size = len(images), self.traits.batch_size

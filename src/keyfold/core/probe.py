@@ -176,10 +176,10 @@ class _GradientCuts(TorchFunctionMode):
 
 def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
     """Return the first kind of gradient that is alive, unless a straight-through one raises the loss clearly more."""
-    if not model.gradient_paths():
+    if not model.gradient_paths(None):
         return "none"
     kinds: tuple[GradientKind, ...] = ("own", "straight through", "past preprocessing")
-    logits = {kind: next(iter(model.gradient_paths(kind).values())).logits for kind in kinds}
+    logits = {kind: next(iter(model.gradient_paths(None, kind).values())).logits for kind in kinds}
     with _GradientCuts() as cuts:
         own = input_gradient(logits["own"], sample)
     # A `Victim` chooses its own gradient paths, and TorchScript hides its calls.

@@ -24,6 +24,11 @@ def replayable(model: nn.Module) -> bool:
     )
 
 
+def can_replay(model: nn.Module, device: torch.device) -> bool:
+    """Tell whether the passes of `model` on `device` may be recorded."""
+    return device.type == "cuda" and replayable(model)
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

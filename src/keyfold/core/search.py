@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from keyfold.core.losses import Goal, Loss, floored
 from keyfold.core.oracle import EOT_SAMPLES, Oracle
 from keyfold.support.images import per_image
-from keyfold.threats import Threat
+from keyfold.threats import Norm, Threat
 
 QUERY_DRAWS = 3
 """How often a query attack repeats each query to a randomised model. Every repeat counts against its budget."""
@@ -34,11 +33,31 @@ class Answer(NamedTuple):
     margin: Tensor
 
 
-class Search:
-    """One attack's run over one shard of images.
+class State:
+    """Base of an attack's per-image state. Each attribute is a tensor with one row for each active image."""
 
-    An attack keeps its per-image tensors in the namespace that `begin` returns. `retire` drops finished images from
-    that namespace and from `origin` and `goal`, so each pass holds only images that still need work.
+    def keep(self, rows: Tensor) -> None:
+        """Drop all rows but these."""
+        vars(self).update({name: value[rows] for name, value in vars(self).items()})
+
+
+class TargetedState(State):
+    """The state of an attack that `Search.in_turn` aims at several classes."""
+
+    target: Tensor
+    turn: Tensor
+    """The place of `target` among the classes that are tried."""
+
+
+AnyState = TypeVar("AnyState", bound=State)
+AnyTargetedState = TypeVar("AnyTargetedState", bound=TargetedState)
+
+
+class Search:
+    """One attack's run over one shard of images. An attack offers it points, as `Threat` defines them.
+
+    An attack keeps its per-image tensors in the `State` that `begin` returns. `retire` drops finished images from
+    that state and from `origin` and `goal`, so each pass holds only images that still need work.
 
     With `stop_early` an image is finished at its first success within the budget. Without, it takes every step.
     A `minimal` search keeps the nearest success; another keeps the candidate of least margin.
@@ -62,41 +81,47 @@ class Search:
         self.images, self._goal, self._start = images, goal, start
         self.origin, self.goal = images, goal
         self.confidence = 0.0
-        self.best = images.clone()
+        self.best = threat.identity(images).clone()
         self.queries = torch.zeros(len(images), dtype=torch.long, device=images.device)
         self._cost = images.new_full((len(images),), math.inf)
         self._index = self._everyone = torch.arange(len(images), device=images.device)
-        self._rows, self._copies = SimpleNamespace(), 1
+        self._state, self._copies = State(), 1
 
     def __len__(self) -> int:
         return len(self._index)
+
+    @property
+    def norm(self) -> Norm:
+        """The threat, for an attack that works only in norms."""
+        assert isinstance(self.threat, Norm)
+        return self.threat
 
     def _unfinished(self, rows: Tensor) -> Tensor:
         if not self.stop_early or self.threat.budget is None:
             return torch.ones_like(rows, dtype=torch.bool)
         return ~self.threat.allows(self._cost[rows]) if self.minimal else self._cost[rows] > -math.inf
 
-    def begin(self, copies: int = 1) -> SimpleNamespace:
-        """Make every unfinished image active, `copies` times over. Return a namespace for the attack's tensors."""
+    def begin(self, kind: type[AnyState] = State, copies: int = 1) -> AnyState:  # type: ignore[assignment]
+        """Make every unfinished image active, `copies` times over. Return an empty state of this `kind`."""
         index = self._unfinished(self._everyone).nonzero()[:, 0] if self.stop_early else self._everyone
         self._index, self._copies = index.repeat(copies), copies
         self.origin, self.goal = self.images[self._index], self._goal[self._index]
-        self._rows = SimpleNamespace()
-        return self._rows
+        self._state = state = kind()
+        return state
 
-    def in_turn(self, targets: Sequence[Tensor]) -> Iterator[SimpleNamespace]:
-        """Begin once for each of `targets`, with its classes as `aim` and its number as `turn` in the namespace.
+    def in_turn(self, kind: type[AnyTargetedState], targets: Sequence[Tensor]) -> Iterator[AnyTargetedState]:
+        """Begin once for each of `targets`, which are N classes each, and yield the state.
 
         A step on a few images costs little more than one on a few more, so several turns then run side by side.
         """
         done = 0
         while done < len(targets) and (left := int(self._unfinished(self._everyone).sum())):
-            copies = max(1, min(len(targets) - done, self.oracle.chunk // (2 * left)))
-            rows = self.begin(copies)
-            rows.turn = done + torch.arange(len(self), device=self.images.device) // left
-            rows.aim = torch.stack(list(targets))[rows.turn, self._index]
+            copies = max(1, min(len(targets) - done, self.oracle.passes.chunk // (2 * left)))
+            state = self.begin(kind, copies)
+            state.turn = done + torch.arange(len(self), device=self.images.device) // left
+            state.target = torch.stack(list(targets))[state.turn, self._index]
             done += copies
-            yield rows
+            yield state
 
     def retire(self, done: Tensor | None = None) -> bool:
         """Drop the images that are finished or marked in `done`. Return whether any remain."""
@@ -106,7 +131,7 @@ class Search:
         keep = (staying if done is None else staying & ~done).nonzero()[:, 0]
         if len(keep) < len(self):
             self._index, self.origin, self.goal = self._index[keep], self.origin[keep], self.goal[keep]
-            vars(self._rows).update({name: value[keep] for name, value in vars(self._rows).items()})
+            self._state.keep(keep)
         return len(keep) > 0
 
     def active(self, values: Tensor) -> Tensor:
@@ -147,7 +172,13 @@ class Search:
 
     def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
         """Differentiate `loss` at `points`, towards `aim` if that is not the goal, and offer them as candidates."""
-        logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
+        if isinstance(self.threat, Norm):
+            logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
+        else:
+            with torch.enable_grad():
+                images = self.threat.render(self.origin, leaf := points.detach().requires_grad_())
+            logits, values, gradient = self.oracle.gradient(images.detach(), aim or self.goal, loss)
+            (gradient,) = torch.autograd.grad(images, leaf, gradient)
         self._charge(self._index, self.oracle.eot_samples)
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
         fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.margin_tolerance(logits))
@@ -165,7 +196,7 @@ class Search:
         return logits.abs().where(logits == floored(logits), 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
 
     def overshoot(self, logits: Tensor, growth: Tensor | float) -> Tensor:
-        """Return how far past the boundary a step onto it should aim: the slack, and `growth` times a sliver more."""
+        """Overshoot the boundary by the margin tolerance plus 1e-4 logit deviations times `growth`."""
         return self.margin_tolerance(logits) + 1e-4 * growth * floored(logits).std(1)
 
     def _offer_from_path(
@@ -181,7 +212,7 @@ class Search:
         if self.eight_bit or not self.oracle.path.faithful:
             doubtful = torch.ones_like(fooled)
         elif self.minimal:
-            doubtful = fooled & (self.threat.size(points - self.origin) < self.nearest * 0.998)
+            doubtful = fooled & (self.threat.distance(self.origin, points) < self.nearest * 0.998)
         else:
             doubtful = fooled | (margin < bfloat16_error)
         confirmed = self._confirm(points, doubtful)
@@ -195,14 +226,20 @@ class Search:
             # One lucky draw is no break: the image stays in the search until every fresh draw is fooled.
             for _ in range(2 * EOT_SAMPLES):
                 if len(rows):
-                    rows = rows[self._judge(points[rows], self.goal[rows]).fooled]
+                    rows = rows[self._judge(points[rows], rows).fooled]
             confirmed[rows] = True
         elif len(rows):
-            confirmed[rows] = self._judge(points[rows], self.goal[rows]).fooled
+            confirmed[rows] = self._judge(points[rows], rows).fooled
         return confirmed
 
-    def _judge(self, points: Tensor, goal: Goal) -> Answer:
-        labels, scores = self.oracle.respond(points)
+    def images_at(self, origin: Tensor, points: Tensor) -> Tensor:
+        """Return the images that the model sees for `points`."""
+        return (self.threat.render_eight_bit if self.eight_bit else self.threat.render)(origin, points)
+
+    def _judge(self, points: Tensor, rows: Tensor) -> Answer:
+        """Ask the real model about `points`, which belong to the active images `rows`."""
+        images = points if isinstance(self.threat, Norm) else self.images_at(self.origin[rows], points)
+        (labels, scores), goal = self.oracle.respond(images), self.goal[rows]
         fooled = goal.met(labels)
         if scores is None:
             return Answer(fooled, (~fooled).float())
@@ -217,7 +254,7 @@ class Search:
 
     def _record(self, points: Tensor, fooled: Tensor, margin: Tensor) -> None:
         if self.minimal:
-            cost = torch.where(fooled, self.threat.size(points - self.origin), math.inf)
+            cost = torch.where(fooled, self.threat.distance(self.origin, points), math.inf)
         else:
             cost = torch.where(fooled, -math.inf, margin) if self.stop_early else margin
         earlier = self.active(self._cost)
@@ -236,7 +273,7 @@ class Search:
             self.best[self._index] = torch.where(per_image(better, points), points, self.active(self.best))
 
     def conclude(self, points: Tensor) -> None:
-        """Make `points` the result for the active images unseen: the caller checks every result in any case."""
+        """Store `points` as the results without a forward pass; `run_attack` verifies them."""
         points = self._shown(points)
         if self.stop_early and not self.oracle.randomised and (close := self.active(self._cost) < 0).any():
             # A success that was too thin to end the search may yield only to a point that is seen to be better.
@@ -256,14 +293,14 @@ class Search:
 
     def fan(self, most: int) -> int:
         """Return how many candidates for each image, up to `most`, make one query of an efficient size."""
-        return max(1, min(most, -(-2 * self.oracle.chunk // len(self))))
+        return max(1, min(most, -(-2 * self.oracle.passes.chunk // len(self))))
 
     def query(self, points: Tensor, *, offer: bool = True, where: Tensor | None = None) -> Answer:
         """Ask the real model about one point for each active image, or about J each (N×J×C×H×W).
 
         The answer is N or N×J. Images not marked in `where` are not asked about, and count as not fooled.
         """
-        if points.ndim == 4:
+        if points.ndim == self.best.ndim:
             fooled, margin = self.query(points[:, None], offer=offer, where=where)
             return Answer(fooled[:, 0], margin[:, 0])
         count, fan = points.shape[:2]
@@ -273,13 +310,10 @@ class Search:
             points = self._shown(points.flatten(0, 1), self.origin.repeat_interleave(fan, 0)).view(points.shape)
         fooled, margin = points.new_zeros((count, fan), dtype=torch.bool), points.new_full((count, fan), math.inf)
         if len(asked):
-            flat, goal = (
-                (points if where is None else points[asked]).flatten(0, 1),
-                self.goal[asked.repeat_interleave(fan)],
-            )
-            answer = self._judge(flat, goal)
+            flat, rows = (points if where is None else points[asked]).flatten(0, 1), asked.repeat_interleave(fan)
+            answer = self._judge(flat, rows)
             if self.repeats > 1:
-                answers = [answer, *(self._judge(flat, goal) for _ in range(self.repeats - 1))]
+                answers = [answer, *(self._judge(flat, rows) for _ in range(self.repeats - 1))]
                 hits, margins = (torch.stack(part).float().mean(0) for part in zip(*answers, strict=True))
                 answer = Answer(hits > 0.5, margins)
             fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)

@@ -103,8 +103,8 @@ class Survey(Interception):
             return max(4, min(1024, _CPU_CHUNK_BYTES * len(sample) // max(*sizes, sample.nbytes)))
         return max(2, min(8192, self._fitting(_GPU_CHUNK_SHARE * gpu_bytes(sample.device), sample)))
 
-    def busy(self, sample: Tensor) -> int:
-        """Return from how many images on a pass's arithmetic takes longer than starting it."""
+    def compute_bound(self, sample: Tensor) -> int:
+        """Return the smallest batch that is compute-bound."""
         return self.chunk(sample) // 32 if sample.is_cpu else self._fitting(_GPU_BUSY_BYTES, sample)
 
     def _fitting(self, room: float, sample: Tensor) -> int:

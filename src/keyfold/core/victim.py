@@ -1,8 +1,8 @@
-"""A model as an attacker meets it: a decision, perhaps scores, perhaps differentiable views."""
+"""A model as an attacker meets it: a decision, perhaps scores, and perhaps gradients."""
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.support.seeds import fork_rng
+from keyfold.threats import Threat
 
 Model = Callable[..., Any]
 """Any callable from N×C×H×W images in [0, 1] to N×K logits, bare or in a tuple, a dict or `.logits`."""
@@ -25,35 +26,59 @@ class Response(NamedTuple):
 
 @dataclass(frozen=True)
 class GradientPath:
-    """A differentiable function from images to logits. It is `faithful` if its top class is always the decision."""
+    """A differentiable function from images to logits, from which attacks take their gradients."""
 
     logits: Callable[[Tensor], Tensor]
     faithful: bool = True
-    same_signs: bool = False
-    """Whether its gradient always has the signs of the first view's, so that it adds nothing in L∞."""
+    """Whether its top class is always the model's decision. If not, every step also asks `respond`."""
+
+
+class SurrogateFront(NamedTuple):
+    """A module that the transfer attacker puts before its surrogates: the undefended ones if `plain`."""
+
+    module: nn.Module
+    plain: bool = False
 
 
 class Victim(nn.Module):
-    """Base of models whose decision, scores and gradients need not be one function.
+    """Base of defended models, whose decision, scores and gradients need not be one function.
 
-    By default all three come from `forward`. Override `respond` to vote, reject or hide scores, and
-    `gradient_paths` to say where gradients come from.
+    By default all three come from `forward`, which maps N×C×H×W images in [0, 1] to N×K logits.
     """
 
     randomised: bool = False
-    """Set this if answers vary in a way that two queries may not show."""
+    """Set this if answers vary between queries. The probe finds most randomness by itself."""
 
     eight_bit: bool = False
     """Set this if the model only ever sees 8-bit images."""
 
+    keyed: bool = False
+    """Set this if the model holds a secret. Reports then show no example that was made with its gradients."""
+
+    def __init_subclass__(cls) -> None:
+        # Ignoring it would attack the model through the wrong gradients, and overrate it.
+        if "views" in vars(cls):
+            raise TypeError(f"{cls.__name__}.views is now called gradient_paths(self, threat)")
+
     def respond(self, images: Tensor) -> Response:
-        """Answer a query of N×C×H×W images in [0, 1]."""
+        """Answer a query. Override this to vote, to reject images or to hide the scores. It alone decides success."""
         scores = self(images)
         return Response(scores.argmax(1), scores)
 
-    def gradient_paths(self) -> dict[str, GradientPath]:
-        """Return the differentiable views by name, the most useful first."""
+    def gradient_paths(self, threat: Threat | None) -> dict[str, GradientPath]:
+        """Return by name the paths that are of use under `threat`, the best first. `None` stands for any threat.
+
+        An attack takes the first, and an audit tries all. Return none if the model has no gradients.
+        """
         return {"logits": GradientPath(self)}
+
+    def adaptive_stages(self, threat: Threat, steps: int) -> Sequence[Any]:
+        """Return `keyfold.Stage`s, of about `steps` steps each, with attacks that are made for this defence."""
+        return ()
+
+    def surrogate_fronts(self, shape: tuple[int, int, int]) -> dict[str, SurrogateFront]:
+        """Return by name what the transfer attacker can build, for C×H×W images, from the defence's public design."""
+        return {}
 
     @property
     def device(self) -> torch.device | None:

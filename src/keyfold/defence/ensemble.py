@@ -2,33 +2,36 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.bpda import straight_through
-from keyfold.core.victim import GradientPath, Response, Victim
+from keyfold.attacks.stage import Stage
+from keyfold.core.victim import GradientPath, Response, SurrogateFront, Victim
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, with_bpda
+from keyfold.defence.fronts import surrogate_fronts
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
-from keyfold.defence.tone import THROUGH_THE_CURVE, ToneCurve
+from keyfold.defence.tone import ACROSS_THE_CURVE, THROUGH_THE_CURVE, ToneCurve, toned
+from keyfold.defence.tone_jumps import SmallestToneJumps, ToneJumps
 from keyfold.nets import Shape
 from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, shape_text, to_float
 from keyfold.support.seeds import query_generator
+from keyfold.threats import Threat
 
 
 class Member(nn.Module):
-    """One network, behind its tone curve and its lens. With `straight`, gradients ignore the curve's slope."""
+    """One network, behind its tone curve and its keyed transform. Bundles store the latter under the name `lens`."""
 
     def __init__(self, tone: nn.Module, lens: nn.Module, network: nn.Module) -> None:
         super().__init__()
         self.tone, self.lens, self.network = tone, lens, network
 
-    def forward(self, images: Tensor, straight: bool = False) -> Tensor:
-        toned = straight_through(self.tone(images.detach()), images) if straight else self.tone(images)
-        logits: Tensor = self.network(self.lens(toned))
+    def forward(self, images: Tensor, tone_path: str | None = None) -> Tensor:
+        logits: Tensor = self.network(self.lens(toned(self.tone, images, tone_path)))
         return logits.float()
 
 
@@ -47,10 +50,11 @@ class Ensemble(Victim):
         super().__init__()
         layout.check_size(shape)
         self.layout, self.shape, self.class_count = layout, shape, classes
+        self.keyed = layout.keyed
         self.filter = layout.filter.build(shape)
         tone = ToneCurve if layout.tone else nn.Identity
         self.members = nn.ModuleList(
-            Member(tone(), layout.channels[j].lens(shape, channel_key(key, j), i), network)
+            Member(tone(), layout.channels[j].keyed_transform(shape, channel_key(key, j), i), network)
             for (j, i), network in zip(layout.members, networks, strict=True)
         )
         self._eligible = list(range(len(networks)))
@@ -81,38 +85,51 @@ class Ensemble(Victim):
         logits, weight = self._outputs(images)
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
-    def gradient_paths(self) -> dict[str, GradientPath]:
-        """Besides the aggregate: through the filter or the curve, and with the networks weighed otherwise.
+    def gradient_paths(self, threat: Threat | None) -> dict[str, GradientPath]:
+        """Return the true gradient, and paths past the filter and the tone curve and with other weights.
 
-        A view runs every network that a query could draw, which is the exact mean over the draws.
+        A path runs every network that a query could draw, which gives the exact mean over the draws.
         """
         layout = self.layout
         faithful = not (self.randomised or layout.reject or layout.aggregation == "vote")
-        paths = {"aggregate": GradientPath(self._view, faithful)}
+        past_filter = partial(self._path_logits, past_filter=True, tone_path=THROUGH_THE_CURVE if layout.tone else None)
+        paths = {"aggregate": GradientPath(self._path_logits, faithful)}
         if not isinstance(layout.filter, NoFilter | Custom):
-            paths["through the filter"] = GradientPath(partial(self._view, through=True), faithful)
+            paths["through the filter"] = GradientPath(past_filter, faithful)
         if layout.tone:
-            alone = len(self._eligible) == 1 and isinstance(layout.filter, NoFilter) and not layout.noise
-            paths[THROUGH_THE_CURVE] = GradientPath(partial(self._view, straight=True), faithful, same_signs=alone)
-        if len(self._eligible) > 1:
-            paths["each channel"] = GradientPath(
-                partial(self._view, through=isinstance(layout.filter, Outliers), otherwise=True), False
+            through, across = (
+                {name: GradientPath(partial(self._path_logits, tone_path=name), faithful)}
+                for name in (THROUGH_THE_CURVE, ACROSS_THE_CURVE)
             )
+            if threat is None or threat.is_box:
+                # The curve keeps the sign of one network's gradient, and a box needs no more.
+                alone = len(self._eligible) == 1 and isinstance(layout.filter, NoFilter) and not layout.noise
+                paths |= {} if threat and alone else through
+            else:
+                paths = (through if threat.sparse else across | through) | paths
+        if len(self._eligible) > 1:
+            logits = past_filter if isinstance(layout.filter, Outliers) else self._path_logits
+            paths["each channel"] = GradientPath(partial(logits, other_weights=True), False)
         return paths
 
-    def _view(
-        self, images: Tensor, *, through: bool = False, otherwise: bool = False, straight: bool = False
-    ) -> Tensor:
-        logits, weight = self._outputs(
-            images, draw=False, through=through, straight=straight or (through and bool(self.layout.tone))
-        )
-        if otherwise:
+    def adaptive_stages(self, threat: Threat, steps: int) -> list[Stage]:
+        """Return jumps along the tone curve, where there is one and they work."""
+        jumps = SmallestToneJumps(steps) if threat.budget is None else ToneJumps(steps)
+        return [Stage(jumps, path=THROUGH_THE_CURVE)] if self.layout.tone and jumps.supports(threat) else []
+
+    def surrogate_fronts(self, shape: Shape) -> dict[str, SurrogateFront]:
+        """Return what an attacker can build from the layout, without the key."""
+        return surrogate_fronts(self.layout, shape)
+
+    def _path_logits(self, images: Tensor, *, other_weights: bool = False, **options: Any) -> Tensor:
+        logits, weight = self._outputs(images, draw=False, **options)
+        if other_weights:
             return (mean_probabilities if self.layout.aggregation == "logits" else mean_logits)(logits, weight)
         scores: Tensor = self.aggregation(logits, weight, smooth=True)
         return scores
 
     def _outputs(
-        self, images: Tensor, *, draw: bool = True, through: bool = False, straight: bool = False
+        self, images: Tensor, *, draw: bool = True, past_filter: bool = False, tone_path: str | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the M×N×K logits of the eligible networks, and their M×N×1 weights."""
         if images.shape[1:] != self.shape:
@@ -121,10 +138,10 @@ class Ensemble(Victim):
         generator = query_generator(images.device) if self.layout.noise or (draw and self.randomised) else None
         if self.layout.noise:
             images = images + images.new_empty(images.shape).normal_(0, self.layout.noise, generator=generator)
-        images = with_bpda(self.filter, images) if through else self.filter(images)
+        images = with_bpda(self.filter, images) if past_filter else self.filter(images)
         members = [self.members[index] for index in self._eligible]
         if not draw or self.training or self._drawn == len(members):
-            logits = torch.stack([member(images, straight) for member in members])
+            logits = torch.stack([member(images, tone_path) for member in members])
             return logits, torch.full_like(logits[..., :1], 1 / len(members))
         ranks = torch.rand(len(members), len(images), generator=generator, device=images.device).argsort(0)
         logits = images.new_zeros(len(members), len(images), self.class_count)

@@ -52,7 +52,7 @@ class Channel(Spec):
         # With nothing in between, a transform that loses nothing is undone exactly.
         return self.scrambler is not None or (isinstance(self.transform, Projection) and self.transform.keep < 1)
 
-    def lens(self, shape: Shape, channel_key: Key | None, classifier: int) -> nn.Module:
+    def keyed_transform(self, shape: Shape, channel_key: Key | None, classifier: int) -> nn.Module:
         """Return what stands before network number `classifier`, given this channel's own key."""
         if not self.keyed:
             return nn.Identity()

@@ -3,15 +3,53 @@
 Adversarial training flattens it over the values whose small changes only help an attacker, such as a dark background.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from keyfold.core.bpda import straight_through
+from keyfold.threats import Threat
+
 PIECES = 50
 THROUGH_THE_CURVE = "through the curve"
-"""The name of a model's view whose gradient ignores the curve's slope, and so sees past its flat parts."""
+"""The name of the gradient path that treats the curve as the identity, and so sees past its flat parts."""
+ACROSS_THE_CURVE = "across the curve"
+"""The name of the gradient path that takes, for each value, the steepest secant in the direction of the gradient."""
 
 _LEAST_SLOPE = 0.02
+# The curve's parameters are multiplied by this, so that it learns faster than the weights.
 _PACE = 3.0
+_LEVELS = 256
+
+
+def tone_curve_suits(threat: Threat) -> bool:
+    """Tell whether a curve helps. Where values share one budget, its steep parts are cheap to cross."""
+    return threat.is_box or threat.sparse
+
+
+class _Secants(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, curve: nn.Module) -> Any:
+        levels = torch.linspace(0, 1, _LEVELS, device=images.device)
+        tones = curve(levels)
+        slopes = ((tones[:, None] - tones) / (levels[:, None] - levels)).nan_to_num(0)
+        level = (images * (_LEVELS - 1)).round().long().clamp_(0, _LEVELS - 1)
+        ctx.save_for_backward(slopes.triu().amax(1)[level], slopes.tril().amax(1)[level])
+        return curve(images)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        upward, downward = ctx.saved_tensors
+        return gradient * torch.where(gradient > 0, upward, downward), None
+
+
+def toned(curve: nn.Module, images: Tensor, path: str | None) -> Tensor:
+    """Return `curve(images)`, with the gradient of the `path` that is named, or else the true one."""
+    if path == THROUGH_THE_CURVE:
+        return straight_through(curve(images.detach()), images)
+    result: Tensor = _Secants.apply(images, curve) if path == ACROSS_THE_CURVE else curve(images)  # type: ignore[no-untyped-call]
+    return result
 
 
 class ToneCurve(nn.Module):

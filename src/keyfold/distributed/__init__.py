@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from keyfold.support.errors import needs_extra
+from keyfold.support.progress import note
 
 if TYPE_CHECKING:
     import torch
 
     from keyfold.distributed.pool import Pool
+    from keyfold.support.checkpoints import Checkpoints, Tensors
 
 Shared = TypeVar("Shared")
 Job = TypeVar("Job")
@@ -35,6 +37,27 @@ def parallel_map(
     else:
         for number, job in enumerate(jobs):
             yield number, work(shared, job, device)
+
+
+def resumable_map(
+    work: Callable[[Shared, Job, torch.device], Tensors],
+    shared: Shared,
+    jobs: Mapping[str, Job],
+    checkpoints: Checkpoints,
+    device: torch.device,
+) -> Iterator[tuple[str, Tensors]]:
+    """Yield each job's name and result, as `parallel_map` does. A result that `checkpoints` hold is not made again."""
+    missing = []
+    for name in jobs:
+        if (saved := checkpoints.read(name)) is None:
+            missing.append(name)
+        else:
+            yield name, saved
+    if 0 < len(missing) < len(jobs):
+        note(f"Going on with earlier work: {len(jobs) - len(missing)} of {len(jobs)} shards are done already.")
+    for number, result in parallel_map(work, shared, [jobs[name] for name in missing], device):
+        checkpoints.write(missing[number], result)
+        yield missing[number], result
 
 
 @contextmanager

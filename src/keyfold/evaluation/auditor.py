@@ -7,35 +7,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
+from keyfold.attacks import Attack
 from keyfold.attacks.run import shard_size
 from keyfold.core.adapter import Adapter
-from keyfold.core.oracle import SAMPLE
+from keyfold.core.oracle import SAMPLE, Access
 from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.victim import Model
 from keyfold.data import Split
 from keyfold.data.inputs import check_outside
-from keyfold.distributed import parallel_map
+from keyfold.distributed import resumable_map
 from keyfold.evaluation.efforts import ATTACKERS, CARRIED, attackers_named, effort_named
-from keyfold.evaluation.model_info import ModelInfo, holds_key, prepare_audit
+from keyfold.evaluation.model_info import ModelInfo, prepare_audit
 from keyfold.evaluation.report import Report
 from keyfold.evaluation.shards import AuditConfig, ShardResult, audit_shard
-from keyfold.evaluation.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
+from keyfold.evaluation.suites import MANY_BREAKS, Suite, suite_for
 from keyfold.evaluation.tally import tally
-from keyfold.evaluation.white_box import LATE_SHARE
 from keyfold.models.identity import digest_of
+from keyfold.models.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
 from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.errors import DataError, require
 from keyfold.support.files import PathLike
 from keyfold.support.images import to_float
-from keyfold.support.progress import note, progress
+from keyfold.support.progress import progress
 from keyfold.support.seeds import fork_rng
-from keyfold.training import Classifier
-from keyfold.training.recipe import Threats, budgeted
+from keyfold.threats import Threats, budgeted
+from keyfold.training.classifier import classifier_in
 
 _LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
+_ACCESS = {"label_queries": Access.LABELS, "score_queries": Access.SCORES, "white_box": Access.GRADIENTS}
 _ORDER = ("white_box", "transfer", "label_queries", "score_queries", "without_key")
 
 
@@ -48,6 +49,7 @@ def audit(
     effort: str = "standard",
     limit: int | None = None,
     surrogates: Model | Sequence[Model] = (),
+    extra_attacks: Sequence[Attack] = (),
     control: bool = False,
     unlabelled: bool = False,
     allow_chance: bool = False,
@@ -65,6 +67,8 @@ def audit(
         effort: `"quick"`, `"standard"` or `"thorough"`.
         limit: Attack only so many test images: the first, or if those are not well mixed, each class in proportion.
         surrogates: Models for the transfer attacker, in place of those that it would train.
+        extra_attacks: Your own attacks. Each runs on the images that are left, for the attacker who needs the least
+            access to run it. An audit with any is not resumed from `checkpoints`, since their code may have changed.
         control: Beside a keyed model, audit its recipe trained without a key.
         unlabelled: Take the model's own predictions as the labels. `data` may then be images alone.
         allow_chance: Go on even if clean accuracy is no better than guessing.
@@ -79,10 +83,19 @@ def audit(
     given = Surrogates(tuple(surrogates) if isinstance(surrogates, Sequence) else (surrogates,))
     wanted, level = attackers_named(attackers), effort_named(effort)
     if threat is None:
-        stated = [one for each in models.values() if isinstance(each, Classifier) for one in each.recipe.threats]
+        stated = [
+            one
+            for each in models.values()
+            if (own := classifier_in(each)) and own is each
+            for one in own.recipe.threats
+        ]
         require(stated, "this model states no threat of its own: give one, such as linf:8/255")
         threat = stated
     threats = budgeted(threat)
+    suites = [suite_for(one, level) for one in threats]
+    for attack in extra_attacks:
+        require(isinstance(attack, Attack), f"an extra attack must be an attack such as attacks.PGD(), not {attack!r}")
+        require(any(map(attack.supports, threats)), f"{attack.name} works in none of these threats")
     options: dict[str, Any] = {"limit": limit, "unlabelled": unlabelled, "allow_chance": allow_chance, "seed": seed}
     infos = {name: prepare_audit(each, data, **options) for name, each in models.items()}
     for info in infos.values():
@@ -91,7 +104,7 @@ def audit(
     if len({info.data.test.hashes.numpy().tobytes() for info in infos.values()}) > 1:
         raise DataError("these models were trained on different parts of the data, so they share no test set: give one")
     if control:
-        keyed = {name: each for name, each in models.items() if isinstance(each, Classifier) and each.layout.keyed}
+        keyed = {name: info.classifier for name, info in infos.items() if info.classifier and info.keyed}
         require(keyed, "a control is a keyed bundle's recipe without its key, and there is no keyed bundle here")
         for name, original in keyed.items():
             if lack := lack_of_data(original, infos[name].data):
@@ -101,20 +114,19 @@ def audit(
     reports = []
     for name, each in models.items():
         started, info = time.perf_counter(), infos[name]
-        own = info.classifier or each
-        made, lack = None, None if given.alike else lack_of_data(own, info.data)
+        inner = info.classifier or each
+        made, lack = None, None if given.alike else lack_of_data(inner, info.data)
         if "transfer" in wanted and not lack:
-            made = given if given.alike else train_surrogates(own, info.data, threats, level, info.device)
+            made = given if given.alike else train_surrogates(inner, info.data, threats, level.surrogates, info.device)
             lack = lack_of_skill(each, made, info.data)
-        not_run = _not_run(info, wanted, lack)
+        not_run = _not_run(info, suites, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
-        copyable = isinstance(own, Classifier) and own.seeded and not info.keyed
+        copyable = info.classifier is not None and info.classifier.seeded and not info.keyed
         running += ["white_box"] if copyable and "transfer" in running else []
         running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
-        layout = own.layout if isinstance(own, Classifier) else None
         order = tuple(attacker for attacker in _ORDER if attacker in running)
-        hidden = _unpictured(info, given)
-        config = AuditConfig(each, info.traits, threats, order, level, seed, info.device, made, layout, hidden)
+        extras, hidden = tuple((_owner(one, order), one) for one in extra_attacks), _unpictured(info, given)
+        config = AuditConfig(each, info.traits, threats, order, level, seed, info.device, made, extras, hidden)
         shards = _run_shards(name, config, info, checkpoints)
         report = tally(name, config, info, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
         report.seconds = round(time.perf_counter() - started, 2)
@@ -124,24 +136,37 @@ def audit(
 
 
 def _name_of(model: Model) -> str:
-    return model.recipe.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
+    own = classifier_in(model)
+    return own.recipe.name if own and own is model else getattr(model, "__name__", type(model).__name__)
+
+
+def _owner(attack: Attack, running: Sequence[str]) -> str:
+    """Return the attacker with the least access that can run `attack`. Its breaks carry upward from there."""
+    able = [name for name, access in _ACCESS.items() if name in running and access >= attack.access]
+    require(able, f"{attack.name} needs {attack.access.name.lower()}, and no attacker who has them is run")
+    return able[0]
 
 
 def _unpictured(info: ModelInfo, given: Surrogates) -> tuple[str, ...]:
     """Return the attackers whose examples would show something of a user's key."""
     sample = to_float(info.data.test.images[:SAMPLE].to(info.device))
     with fork_rng(0, info.device):
-        borrowed = any(holds_key(Adapter(surrogate, sample)) for surrogate in given)
+        borrowed = any(Adapter(surrogate, sample).keyed for surrogate in given)
     return ("white_box",) * info.keyed + ("transfer", "without_key") * borrowed
 
 
-def _not_run(info: ModelInfo, wanted: Sequence[str], no_transfer: str | None) -> dict[str, str]:
+def _not_run(
+    info: ModelInfo, suites: Sequence[Suite], wanted: Sequence[str], no_transfer: str | None
+) -> dict[str, str]:
     """Return the wanted figures that cannot be measured, each with the reason."""
     reasons = {
         "white_box": NO_GRADIENT if info.traits.gradient == "none" else None,
         "transfer": no_transfer,
         "score_queries": "the model shows no scores" if info.traits.outputs == "decisions" else None,
     }
+    for attacker, field in (("score_queries", "score_attack"), ("label_queries", "label_attack")):
+        if not all(getattr(suite, field) for suite in suites):
+            reasons[attacker] = "there is no such attack for these threats"
     not_run = {attacker: reason for attacker in wanted if (reason := reasons.get(attacker))}
     parts = [part for part in CARRIED["without_key"] if part in ATTACKERS]
     missing = [part for part in parts if part not in wanted or part in not_run]
@@ -153,40 +178,31 @@ def _not_run(info: ModelInfo, wanted: Sequence[str], no_transfer: str | None) ->
 def _run_shards(name: str, config: AuditConfig, info: ModelInfo, folder: PathLike | None) -> list[ShardResult]:
     test = info.data.test
     size = min(_LARGEST_SHARD.get(config.device.type, 500), shard_size(test.images, config.device))
-    shards = {first: test[first : first + size] for first in range(0, len(test), size)}
-    results = _run_missing(name, config, shards, _checkpoints(config, info, folder))
+    jobs = {f"shard {first}": (first, test[first : first + size]) for first in range(0, len(test), size)}
+    results: dict[str, ShardResult] = {}
+
+    def run(config: AuditConfig, jobs: dict[str, tuple[int, Split]]) -> None:
+        with progress(f"Auditing {name}", sum(len(split) for _, split in jobs.values())) as advance:
+            for shard, saved in resumable_map(
+                audit_shard, config, jobs, _checkpoints(config, info, folder), info.device
+            ):
+                results[shard] = ShardResult.model_validate_json(saved["json"].numpy().tobytes())
+                advance(len(results[shard].right))
+
+    run(config, jobs)
     # Masking is the model's, so where it has cost one shard much, those that saw no sign of it must escalate too.
-    if any(result.doubts.get("escalated", 0) > LATE_SHARE * len(result.right) for result in results.values()):
-        config = replace(config, masked=True)
-        calm = {first: shards[first] for first, result in results.items() if "escalated" not in result.doubts}
-        results |= _run_missing(name, config, calm, _checkpoints(config, info, folder)) if calm else {}
-    return [results[first] for first in shards]
-
-
-def _run_missing(name: str, config: AuditConfig, shards: dict[int, Split], kept: Checkpoints) -> dict[int, ShardResult]:
-    results: dict[int, ShardResult] = {}
-    for first in shards:
-        if saved := kept.read(f"shard {first}"):
-            results[first] = ShardResult.model_validate_json(saved["json"].numpy().tobytes())
-    if results:
-        note(f"Going on with the audit of {name}: {len(results)} shards are done already.")
-    jobs = [shard for shard in shards.items() if shard[0] not in results]
-    with progress(f"Auditing {name}", sum(map(len, shards.values()))) as advance:
-        advance(sum(len(result.right) for result in results.values()))
-        for number, result in parallel_map(audit_shard, config, jobs, config.device):
-            first = jobs[number][0]
-            content = bytearray(result.model_dump_json().encode())
-            kept.write(f"shard {first}", {"json": torch.frombuffer(content, dtype=torch.uint8)})
-            results[first] = result
-            advance(len(result.right))
-    return results
+    if any((result.escalation_breaks or 0) > MANY_BREAKS * len(result.right) for result in results.values()):
+        calm = {shard: job for shard, job in jobs.items() if results[shard].escalation_breaks is None}
+        run(replace(config, escalate=True), calm)
+    return [results[shard] for shard in jobs]
 
 
 def _checkpoints(config: AuditConfig, info: ModelInfo, folder: PathLike | None) -> Checkpoints:
     """Return a place for this model, data and settings alone, or none if they cannot be told from others."""
     others = tuple(config.surrogates or ())
-    if folder is None or info.identity is None or not all(isinstance(other, nn.Module) for other in others):
+    known = info.identity and all(isinstance(other, nn.Module) for other in others) and not config.extra_attacks
+    if folder is None or not known:
         return Checkpoints()
-    settings = (config.threats, config.attackers, config.effort, config.seed, config.device.type, config.masked)
+    settings = (config.threats, config.attackers, config.effort, config.seed, config.device.type, config.escalate)
     place = Path(folder) / digest_of(info.identity, info.data.test.fingerprint, settings, *others)
     return Checkpoints(place)

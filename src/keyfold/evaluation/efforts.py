@@ -34,7 +34,9 @@ class Effort:
     """The steps of a gradient attack that every image gets."""
     long: int
     """The steps of one that only close calls get."""
-    top_targets: int
+    transfer: int
+    """The steps of an attack on surrogates."""
+    targets: int
     """The wrong classes that every image is aimed at. Close calls get three times as many."""
     close: float
     """An image is a close call if the margin left is below this share of the margin that was taken away."""
@@ -47,9 +49,9 @@ class Effort:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", queries=200, short=10, long=30, top_targets=2, close=0.15, rounds=1, surrogates=2),
-        Effort("standard", queries=2000, short=20, long=100, top_targets=3, close=0.25, rounds=4, surrogates=3),
-        Effort("thorough", queries=10000, short=100, long=200, top_targets=9, close=1.0, rounds=8, surrogates=6),
+        Effort("quick", 200, short=10, long=30, transfer=20, targets=2, close=0.15, rounds=1, surrogates=2),
+        Effort("standard", 2000, short=20, long=100, transfer=40, targets=3, close=0.25, rounds=4, surrogates=3),
+        Effort("thorough", 10000, short=100, long=200, transfer=100, targets=9, close=1.0, rounds=8, surrogates=6),
     )
 }
 

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from keyfold.attacks import Attack
-from keyfold.attacks.run import run_attack
+from keyfold.attacks.run import run_adaptively
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Preprocessing, Split
 from keyfold.data.decoding import shape_of
-from keyfold.defence.tone_jumps import past_the_flats
 from keyfold.evaluation.report.html import styled
 from keyfold.support.errors import DataError
 from keyfold.support.files import is_plain_file
@@ -42,6 +41,7 @@ class ExampleRow(NamedTuple):
     success: bool
     distance: float
     queries: int
+    method: str
 
     @property
     def result(self) -> str:
@@ -88,12 +88,12 @@ class AttackedImages:
     def _files(self, as_text: Callable[[str], str], reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
         table = io.StringIO()
         writer = csv.writer(table, lineterminator="\n")
-        writer.writerow(["file", *ExampleRow._fields, "source", "result"])
+        writer.writerow(["file", *ExampleRow._fields[:-1], "source", "result", "method"])
         for index, one in enumerate(self.outcomes):
             name, source = _EXAMPLE.format(index), as_text(self.sources[index]) if self.sources else ""
             decisions = (as_text(self._name(label)) for label in (one.label, one.before, one.after))
             measures = str(one.success).lower(), f"{one.distance:.6g}", one.queries
-            writer.writerow([name, *decisions, *measures, source, one.result])
+            writer.writerow([name, *decisions, *measures, source, one.result, one.method])
             yield name, reader.encode(self.images[index])
         yield PICTURE, self._picture()
         # The table comes last, so a folder that has one is complete.
@@ -135,20 +135,20 @@ def make_examples(
 ) -> AttackedImages:
     """Attack `test`, rounded to 8 bits, with examples that are 8-bit too: each outcome is that of the file."""
     if test.images.shape[1] not in (1, 3):
-        raise DataError(f"a PNG file holds grey or RGB images, but these have {test.images.shape[1]} planes")
+        raise DataError(f"a PNG file holds grey or RGB images, but these have {test.images.shape[1]} colour channels")
     originals = to_uint8(test.images)
     images = torch.empty_like(originals)
     outcomes: list[ExampleRow] = []
     goal = Goal(test.labels, None if target is None else torch.full_like(test.labels, target))
     size = max(1, _VALUES_AT_ONCE // originals[0].numel())
     with open_oracle(model, originals, seed) as oracle:
-        route, method = past_the_flats(oracle, threat, method)
+        path = oracle.under(threat)
         for first in range(0, len(test), size):
             part = slice(first, first + size)
             clean = to_float(originals[part])
-            result = run_attack(route, clean, goal[part], threat, method, derive_seed(seed, first), eight_bit=True)
+            result = run_adaptively(path, clean, goal[part], threat, method, derive_seed(seed, first), eight_bit=True)
             images[part] = to_uint8(result.images)
             decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
             columns = test.labels[part], *decisions, result.success, result.distance, result.queries
-            outcomes += map(ExampleRow._make, zip(*(column.tolist() for column in columns), strict=True))
+            outcomes += map(ExampleRow._make, zip(*(column.tolist() for column in columns), result.method, strict=True))
     return AttackedImages(originals, images, outcomes, classes, test.sources)

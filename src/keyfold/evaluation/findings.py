@@ -1,6 +1,6 @@
 """What a reader should know before trusting the figures, in plain words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from keyfold.core.oracle import VERDICT_DRAWS
 from keyfold.evaluation.model_info import ModelInfo
@@ -8,7 +8,7 @@ from keyfold.evaluation.report import Finding
 
 ENOUGH_IMAGES = 400
 
-_DOUBTS = {
+_SIGNS = {
     "dead_gradients": "Gradients were zero, NaN or incomplete on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
@@ -18,16 +18,19 @@ _DOUBTS = {
     "so gradients alone would overrate this model.",
     "transfer_wins": "Transferred examples broke {count} of the images that had resisted the white-box attacks. "
     "They count in the white-box figure, which may still be too high: try the thorough effort.",
+    "extra_attacks": "Your own attacks broke {count} of the images that had resisted the audit's.",
 }
 
 
-def findings(info: ModelInfo, doubts: Mapping[str, int], *, copyable: bool, unlabelled: bool) -> list[Finding]:
-    """Return the findings, given for each kind of doubt how many images raised it."""
-    found = {kind: text.format(count=doubts[kind]) for kind, text in _DOUBTS.items() if doubts.get(kind)}
-    if "escalated" in doubts:
+def findings(
+    info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[int], *, copyable: bool, unlabelled: bool
+) -> list[Finding]:
+    """Return the findings, given how many images showed each sign of masking, and how many each escalation broke."""
+    found = {kind: text.format(count=signs[kind]) for kind, text in _SIGNS.items() if signs.get(kind)}
+    if escalations:
         found["escalated"] = (
             "The audit escalated to straight-through and smoothed gradients and to random search, "
-            f"which broke {doubts['escalated']} more. An attack made for this model could break more still."
+            f"which broke {sum(escalations)} more. An attack made for this model could break more still."
         )
     if info.traits.randomised:
         found["randomised"] = (

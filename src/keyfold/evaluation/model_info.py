@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from keyfold.core.adapter import ModelTraits
-from keyfold.core.oracle import Oracle, open_oracle
-from keyfold.core.victim import Model, Victim
-from keyfold.data import Data, Split, load_data, load_test, read_images
+from keyfold.core.oracle import open_oracle
+from keyfold.core.victim import Model
+from keyfold.data import Data, Preprocessing, Split, load_data, load_test, read_images
 from keyfold.data.decoding import shape_of
-from keyfold.defence import Ensemble
 from keyfold.evaluation.conventions import fit_conventions
 from keyfold.models.identity import digest_of
 from keyfold.support.errors import DataError, require
 from keyfold.support.images import REJECTED, check_images, check_labels, to_float
 from keyfold.support.seeds import generator_for
-from keyfold.training import Classifier
+from keyfold.training.classifier import Classifier, classifier_in
 
 _BATCH = 512
 _PROBES = 16
@@ -40,20 +39,29 @@ class ModelInfo:
     identity: str | None
 
 
-def _test_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
-    own = model.preprocessing if isinstance(model, Classifier) else None
+def unlabelled_data(
+    images: Tensor,
+    classes: tuple[str, ...],
+    preprocessing: Preprocessing | None = None,
+    files: tuple[str, ...] | None = None,
+) -> Data:
+    """Return `images` as a test set whose labels are all 0, until the model's own predictions replace them."""
+    split = Split(images, torch.zeros(len(images), dtype=torch.long, device=images.device), sources=files)
+    return Data(split[:0], split[:0], split, classes, preprocessing or shape_of(images))
+
+
+def _test_data(own: Classifier | None, source: Any, *, unlabelled: bool) -> Data:
     if unlabelled and not isinstance(source, Data):
-        source = read_images([source], own)[1] if isinstance(source, str | os.PathLike) else source
+        if isinstance(source, str | os.PathLike):
+            source = read_images([source], own.preprocessing if own else None)[1]
         images = check_images(next(iter(source)) if isinstance(source, tuple | Split) else source)
-        split = Split(images, torch.zeros(len(images), dtype=torch.long, device=images.device))
-        names = model.classes if isinstance(model, Classifier) else ()
-        source = Data(split[:0], split[:0], split, names, shape_of(images))
+        source = unlabelled_data(images, own.classes if own else ())
     if isinstance(source, Tensor) or (isinstance(source, tuple | list) and len(source) == 2 and source[1] is None):
         raise DataError("the images have no labels: pass (images, labels), or unlabelled=True to use the model's own")
-    if isinstance(model, Classifier):
-        names = source.classes if unlabelled else model.classes  # Labels that will be replaced need not match.
-        data = load_data(source, preprocessing=own, classes=names, trained_on=model.trained_on)
-        return replace(data, classes=model.classes)
+    if own:
+        names = source.classes if unlabelled else own.classes  # Labels that will be replaced need not match.
+        data = load_data(source, preprocessing=own.preprocessing, classes=names, trained_on=own.trained_on)
+        return replace(data, classes=own.classes)
     return source if isinstance(source, Data) else load_test(source)
 
 
@@ -62,14 +70,17 @@ def prepare_audit(
 ) -> ModelInfo:
     """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
     require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
-    data = _check_any(_test_data(model, source, unlabelled=unlabelled))
+    bare = own if (own := classifier_in(model)) is model else None
+    data = _check_any(_test_data(bare, source, unlabelled=unlabelled))
     images = data.test.sample(limit).images
     repeats = 0 if isinstance(declared := getattr(model, "identity", None), str) else _repeats(images)
     with open_oracle(model, images, seed, tune=False, repeats=repeats) as oracle:
-        classifier = _classifier_in(oracle, images)
-        if classifier is not None and classifier is not model:
-            data = _check_any(load_data(replace(data, prepared=False), trained_on=classifier.trained_on))
-        if not (unlabelled or isinstance(model, Classifier) or isinstance(declared, str)):
+        own = classifier_in(oracle.victim)
+        if own and (own.shape, own.class_count) != (images.shape[1:], oracle.classes):
+            own = None
+        if own and not bare:
+            data = _check_any(load_data(replace(data, prepared=False), trained_on=own.trained_on))
+        if not (unlabelled or bare or isinstance(declared, str)):
             _check_classes(data.classes, oracle.classes)
             data = fit_conventions(oracle, data, inputs=not allow_chance)
         test = data.test.sample(limit)
@@ -93,7 +104,7 @@ def prepare_audit(
             _check_above_chance(decisions, asked.labels, min(count, max(2, len(data.classes))))
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
-    return ModelInfo(data, oracle.device, oracle.traits, classifier, holds_key(oracle.victim), identity)
+    return ModelInfo(data, oracle.device, oracle.traits, own, oracle.victim.keyed, identity)
 
 
 def _check_any(data: Data) -> Data:
@@ -105,18 +116,6 @@ def _check_any(data: Data) -> Data:
 def _repeats(images: Tensor) -> int:
     """Return how many passes the probe may spend on looking for rare randomness."""
     return max(16, min(256, _REPEATED_VALUES // images[0].numel()))
-
-
-def _classifier_in(oracle: Oracle, images: Tensor) -> Classifier | None:
-    """Return the one keyfold model inside, if it takes the same images and has the same number of classes."""
-    found = [part for part in oracle.victim.modules() if isinstance(part, Classifier)]
-    fits = len(found) == 1 and (found[0].shape, found[0].class_count) == (images.shape[1:], oracle.classes)
-    return found[0] if fits else None
-
-
-def holds_key(victim: Victim) -> bool:
-    """Tell whether any part of `victim` is a keyed model."""
-    return any(isinstance(part, Ensemble) and part.layout.keyed for part in victim.modules())
 
 
 def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:

@@ -1,21 +1,32 @@
-"""One shard of images under one threat, and the books that each attacker's results go into."""
+"""Runs stages on one shard of images under one threat, and records each attacker's results."""
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from keyfold.attacks import Attack
-from keyfold.attacks.run import AttackResult, run_attack
+from keyfold.attacks.run import run_attack
+from keyfold.attacks.stage import Stage
 from keyfold.core.losses import Goal
-from keyfold.core.oracle import Oracle
+from keyfold.core.oracle import Access, Oracle
 from keyfold.evaluation.efforts import Effort
+from keyfold.evaluation.suites import MANY_BREAKS, Branch, Schedule, suite_for
+from keyfold.support.errors import require
 from keyfold.support.images import per_image
 from keyfold.support.seeds import derive_seed, generator_for
-from keyfold.threats import Threat
+from keyfold.threats import Norm, Threat
+
+WHITE_BOX = "white_box"
+
+Paths = Mapping[str, Oracle]
+"""Oracles by the name of the gradient path, or of the surrogates, that each takes its gradients from."""
+
+# A costly check samples one image in 32, and at least four.
+_CHECKED_SHARE, _FEWEST_CHECKED = 32, 4
 
 
 class Run(BaseModel):
@@ -25,7 +36,7 @@ class Run(BaseModel):
     threat: str
     method: str
     settings: dict[str, Any]
-    via: str
+    gradient_path: str
     seed: int
     tried: int
     broken: int
@@ -47,99 +58,118 @@ class AttackerResults:
 
 
 class AuditShard:
-    """N float images on the oracle's device, with `right`, the share of draws on which each is classified rightly."""
+    """N float images on the oracle's device. `right` is the share of draws on which each is classified rightly."""
 
     def __init__(
         self, oracle: Oracle, images: Tensor, labels: Tensor, right: Tensor, threat: Threat, effort: Effort, seed: int
     ) -> None:
         self.oracle, self.images, self.labels, self.right = oracle, images, labels, right
-        self.threat, self.effort, self.seed = threat, effort, seed
-        self.ledgers: defaultdict[str, AttackerResults] = defaultdict(lambda: AttackerResults(images))
+        self.threat, self.effort, self.seed, self.suite = threat, effort, seed, suite_for(threat, effort)
+        self.results: defaultdict[str, AttackerResults] = defaultdict(lambda: AttackerResults(images))
         self.runs: list[Run] = []
-        self.doubts: Counter[str] = Counter()
-        """For each kind of finding, how many images gave cause for it."""
-        self.suspects = torch.zeros_like(labels, dtype=torch.bool)
-        """The images on which the white-box attacker's gradients may mislead."""
-        self.check_size = max(4, len(images) // 32)
+        self.findings: Counter[str] = Counter()
+        """For each sign of masked gradients, how many images showed it. Any of them makes the audit escalate."""
+        self.clean_logits = torch.empty(0)
+        """Set by the white-box attacker, as is `suspects`."""
+        self.suspects: Callable[[], Tensor] = lambda: torch.zeros_like(labels, dtype=torch.bool)
+        """Marks the images on which the gradient may mislead."""
 
     def still_robust(self, *attackers: str) -> Tensor:
-        """Mark the images that the model gets right and that none of `attackers` has broken for good."""
+        """Mark the images that the model gets right, and that none of `attackers` has broken on every draw."""
         marks = self.right > 0
-        for name in attackers:
-            if name in self.ledgers:
-                marks = marks & (self.ledgers[name].fooled < 1)
+        for name in self.results.keys() & attackers:
+            marks = marks & (self.results[name].fooled < 1)
         return marks
 
-    def checked(self, marks: Tensor) -> Tensor:
+    def margin_taken(self) -> Tensor:
+        """Return by how much the white-box attacks have lowered each image's margin."""
+        return Goal(self.labels).margin(self.clean_logits) - self.results[WHITE_BOX].margin
+
+    def _margin_left(self) -> Tensor:
+        return (self.results[WHITE_BOX].margin / self.margin_taken().clamp_min(1e-12)).nan_to_num(math.inf)
+
+    @property
+    def _check_size(self) -> int:
+        return max(_FEWEST_CHECKED, len(self.images) // _CHECKED_SHARE)
+
+    def sample(self, marks: Tensor) -> Tensor:
         """Mark those of the marked images that a costly check takes: every suspect, and a random sample."""
         rows = marks.nonzero()[:, 0]
         order = torch.randperm(len(rows), generator=generator_for(derive_seed(self.seed, "sample", len(self.runs))))
-        return (marks & self.suspects).index_fill_(0, rows[order[: self.check_size].to(rows.device)], True)
+        return (marks & self.suspects()).index_fill_(0, rows[order[: self._check_size].to(rows.device)], True)
 
-    def attempt(
-        self,
-        method: Attack,
-        marks: Tensor,
-        oracle: Oracle,
-        *,
-        threat: Threat | None = None,
-        targets: Tensor | None = None,
-        start: Tensor | None = None,
-        stop_early: bool = True,
-    ) -> tuple[AttackResult, Tensor]:
-        """Attack the marked images through `oracle`. Return the result, and how often each fools the real model."""
-        labels = self.labels[marks]
-        result = run_attack(
-            oracle,
-            self.images[marks],
-            Goal(labels, None if targets is None else targets[marks]),
-            threat or self.threat,
-            method,
-            self._next_seed(),
-            start=None if start is None else start[marks],
-            stop_early=stop_early,
-            eight_bit=self.oracle.victim.eight_bit,
+    def _selected(self, attacker: str, stage: Stage) -> Tensor:
+        marks = self.still_robust(attacker)
+        if stage.images == "often wrong":
+            return marks & (self.right <= 0.5)
+        if stage.images == "undecided":
+            return marks & (self.results[attacker].margin < 0)
+        if stage.images == "checked":
+            closest = self._margin_left().masked_fill(~marks, math.inf).argsort()[: self._check_size]
+            return self.sample(marks).index_fill(0, closest, True) & marks
+        return marks & (self._margin_left() < stage.within) if stage.within < math.inf else marks
+
+    def run(self, attacker: str, schedule: Schedule, paths: Paths) -> int:
+        """Run each stage of `schedule` on the images that it selects. Return how many images were broken."""
+        total = 0
+        for step in schedule:
+            if isinstance(step, Branch):
+                robust, broken = int(self.still_robust(attacker).sum()), self.run(attacker, step.stages, paths)
+                then = step.if_many if broken > MANY_BREAKS * robust else step.if_some if broken else ()
+                total += broken + self.run(attacker, then, paths)
+            else:
+                total += self.run_stage(attacker, step, self._selected(attacker, step), paths)
+        return total
+
+    def run_stage(self, attacker: str, stage: Stage, marks: Tensor, paths: Paths, start: Tensor | None = None) -> int:
+        """Run `stage` on the marked images, through each of `paths`. Return how many images were broken."""
+        if stage.path is not None:
+            require(stage.path in paths, f"the model has no gradient path '{stage.path}' under {self.threat}")
+            paths = {stage.path: paths[stage.path]}
+        elif attacker == WHITE_BOX and stage.attack.access < Access.GRADIENTS:
+            paths = {"": self.oracle} if self.oracle.shows_scores or stage.attack.access == Access.LABELS else {}
+        start = self.results[attacker].examples if stage.warm_start else start
+        aims = Goal(self.labels).top_targets(self.clean_logits, stage.targets).T if stage.targets else [None]
+        return sum(
+            self._attack(attacker, stage, marks & self.still_robust(attacker), name, oracle, targets, start)
+            for targets in aims
+            for name, oracle in paths.items()
         )
-        if oracle.victim is self.oracle.victim and targets is None and not self.oracle.randomised:
-            return result, result.success.float()
-        legal = (threat or self.threat).allows(result.distance)
-        return result, self.oracle.hit_rate(result.images, Goal(labels), plain=True) * legal
 
-    def run_stage(
-        self, attacker: str, method: Attack, marks: Tensor, oracle: Oracle, via: str = "", **options: Any
+    def _attack(
+        self, attacker: str, stage: Stage, marks: Tensor, name: str, oracle: Oracle, targets: Any, start: Tensor | None
     ) -> int:
-        """Make an `attempt`, enter it in the attacker's ledger, and return how many images it newly broke."""
-        ledger, rows = self.ledgers[attacker], marks.nonzero()[:, 0]
+        results, rows, method = self.results[attacker], marks.nonzero()[:, 0], stage.attack
         if not len(rows):
             return 0
-        result, fooled = self.attempt(method, marks, oracle, **options)
-        earlier = ledger.fooled[rows]
+        goal = Goal(self.labels[rows], None if targets is None else targets[rows])
+        start = start[rows] if start is not None and isinstance(self.threat, Norm) else None
+        options: Any = {"start": start, "stop_early": stage.stop_early, "eight_bit": self.oracle.victim.eight_bit}
+        result = run_attack(oracle, self.images[rows], goal, self.threat, method, self.next_seed(), **options)
+        fooled, earlier = result.success.float(), results.fooled[rows]
+        if oracle.victim is not self.oracle.victim or targets is not None or self.oracle.randomised:
+            # What counts is how often the real model gives any wrong answer.
+            legal = self.threat.allows(result.distance)
+            fooled = self.oracle.hit_rate(result.images, Goal(goal.labels), plain=True) * legal
         better = fooled > earlier
-        if attacker == "white_box" and oracle.path:
-            margin = Goal(self.labels[rows]).margin(self.oracle.logits(result.images))
-            better |= (fooled == earlier) & (margin < ledger.margin[rows])
-            ledger.margin[rows] = torch.fmin(ledger.margin[rows], margin)
-        ledger.examples[rows] = torch.where(per_image(better, result.images), result.images, ledger.examples[rows])
-        ledger.fooled[rows] = torch.maximum(fooled, earlier)
-        ledger.passes[rows] += result.queries
+        if attacker == WHITE_BOX:
+            margin = Goal(goal.labels).margin(self.oracle.logits(result.images))
+            better |= (fooled == earlier) & (margin < results.margin[rows])
+            results.margin[rows] = torch.fmin(results.margin[rows], margin)
+        results.examples[rows] = torch.where(per_image(better, result.images), result.images, results.examples[rows])
+        results.fooled[rows] = torch.maximum(fooled, earlier)
+        results.passes[rows] += result.queries
         for row in rows[better & (fooled > 0)].tolist():
-            ledger.method[row] = f"{method.name} ({via})" if via else method.name
+            results.method[row] = f"{method.name} ({name})" if name else method.name
         broken = int(((fooled > 0.5) & (earlier <= 0.5)).sum())
-        self.runs.append(
-            Run(
-                attacker=attacker,
-                threat=str(self.threat),
-                method=method.name,
-                settings=method.settings,
-                via=via,
-                seed=self._next_seed(),
-                tried=len(rows),
-                broken=broken,
-                passes=int(result.queries.sum()),
-            )
-        )
+        self.record(attacker, stage, name, tried=len(rows), broken=broken, passes=int(result.queries.sum()))
         return broken
 
-    def _next_seed(self) -> int:
-        # 48 bits, so that a reader that parses JSON numbers as doubles keeps it whole.
+    def record(self, attacker: str, stage: Stage, path: str, **counts: int) -> None:
+        """Add a run to the report's list."""
+        about: Any = {"method": stage.attack.name, "settings": stage.attack.settings, "seed": self.next_seed()}
+        self.runs.append(Run(attacker=attacker, threat=str(self.threat), gradient_path=path, **about, **counts))
+
+    def next_seed(self) -> int:
+        """Return the next run's seed. It has 48 bits, so a reader that parses JSON numbers as doubles keeps it."""
         return derive_seed(self.seed, len(self.runs)) >> 15

@@ -11,21 +11,23 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from keyfold.attacks import Attack
+from keyfold.attacks.stage import Stage
 from keyfold.core.adapter import ModelTraits
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Split
-from keyfold.defence import Layout
+from keyfold.evaluation.black_box import query, transfer
 from keyfold.evaluation.efforts import Effort
-from keyfold.evaluation.queries import query
-from keyfold.evaluation.runner import AuditShard, Run
-from keyfold.evaluation.surrogates import Surrogates
-from keyfold.evaluation.transfer import transfer
+from keyfold.evaluation.runner import WHITE_BOX, AuditShard, Run
 from keyfold.evaluation.white_box import WhiteBox
+from keyfold.models.surrogates import Surrogates
+from keyfold.support.checkpoints import Tensors
 from keyfold.support.images import to_float, to_uint8
 from keyfold.support.seeds import derive_seed, seed_globals
-from keyfold.threats import TINY, Threat
+from keyfold.threats import Threat
+from keyfold.threats.norm import TINY
 
 PICTURES = 6
 
@@ -44,10 +46,11 @@ class AuditConfig:
     seed: int
     device: torch.device
     surrogates: Surrogates | None
-    layout: Layout | None
+    extra_attacks: tuple[tuple[str, Attack], ...]
+    """The user's attacks, each with the attacker that it counts for."""
     unpictured: tuple[str, ...]
     """The attackers whose examples are shaped by a key."""
-    masked: bool = False
+    escalate: bool = False
     """Whether another shard has shown that the model masks its gradients."""
 
 
@@ -80,45 +83,58 @@ class ShardResult(BaseModel):
     outcomes: dict[str, dict[str, Outcome]]
     curves: dict[str, list[tuple[float, float]]]
     runs: list[Run]
-    doubts: dict[str, int]
+    findings: dict[str, int]
+    escalation_breaks: int | None
     pictures: list[ExamplePicture]
 
 
-def audit_shard(config: AuditConfig, shard: tuple[int, Split], device: torch.device) -> ShardResult:
+def audit_shard(config: AuditConfig, job: tuple[int, Split], device: torch.device) -> Tensors:
     """Run every attacker under every threat on a shard, given with the number of its first image."""
-    first, split = shard
+    first, split = job
     _bring_copies(config, device)
     seed = derive_seed(config.seed, first)
-    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], doubts={}, pictures=[])
-    doubts: Counter[str] = Counter()
+    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], findings={}, escalation_breaks=None, pictures=[])
     with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
         images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
         right = oracle.right_rate(images, labels)
         for threat in config.threats:
-            trial = AuditShard(oracle, images, labels, right, threat, config.effort, derive_seed(seed, str(threat)))
-            white_box = _attack(config, trial)
+            shard = AuditShard(oracle, images, labels, right, threat, config.effort, derive_seed(seed, str(threat)))
+            white_box = _run_attackers(config, shard)
             if white_box and first == 0:
                 result.curves[str(threat)] = white_box.curve()
-            result.outcomes[str(threat)] = {attacker: _outcome(trial, attacker) for attacker in config.attackers}
-            result.pictures += _pictures(trial, first, config.unpictured)
-            result.runs += trial.runs
-            doubts.update(trial.doubts)
-    result.right, result.doubts = right.tolist(), dict(doubts)
-    return result
+            if white_box and white_box.escalation_breaks is not None:
+                result.escalation_breaks = (result.escalation_breaks or 0) + white_box.escalation_breaks
+            result.outcomes[str(threat)] = {attacker: _outcome(shard, attacker) for attacker in config.attackers}
+            result.pictures += _pictures(shard, first, config.unpictured)
+            result.runs += shard.runs
+            result.findings = dict(Counter(result.findings) + shard.findings)
+    result.right = right.tolist()
+    return {"json": torch.frombuffer(bytearray(result.model_dump_json().encode()), dtype=torch.uint8)}
 
 
-def _attack(config: AuditConfig, trial: AuditShard) -> WhiteBox | None:
-    white_box = WhiteBox(trial) if "white_box" in config.attackers else None
-    if white_box:
-        white_box.run()
+def _run_attackers(config: AuditConfig, shard: AuditShard) -> WhiteBox | None:
+    """Run the attackers in turn. This is the one place where the audit escalates."""
+    white_box = WhiteBox(shard) if WHITE_BOX in config.attackers else None
     for attacker in config.attackers:
-        if attacker == "transfer":
-            assert config.surrogates is not None
-            transfer(trial, config.surrogates, config.layout)
-        elif attacker != "white_box":
-            query(trial, attacker)
-    if white_box and (config.masked or white_box.overtaken()):
-        white_box.escalate()
+        if white_box and attacker == WHITE_BOX:
+            white_box.run()
+        elif config.surrogates and attacker == "transfer":
+            transfer(shard, config.surrogates)
+        else:
+            query(shard, attacker)
+        for stage in (Stage(attack) for owner, attack in config.extra_attacks if owner == attacker):
+            if stage.attack.supports(shard.threat):
+                paths = white_box.paths if white_box and attacker == WHITE_BOX else {"": shard.oracle}
+                if not shard.still_robust(attacker).any():
+                    shard.record(attacker, stage, "", tried=0, broken=0, passes=0)
+                broken = shard.run(attacker, (stage,), paths)
+                shard.findings["extra_attacks"] += broken * (attacker == WHITE_BOX)
+        if white_box and attacker != WHITE_BOX:
+            # An attacker who knows less should break nothing that the white-box attacker could not.
+            wins = (shard.right > 0.5) & (white_box.results.fooled <= 0.5) & (shard.results[attacker].fooled > 0.5)
+            shard.findings["transfer_wins" if attacker == "transfer" else "queries_win"] += int(wins.sum())
+        if white_box and (config.escalate or shard.findings.total()):
+            white_box.escalate()
     return white_box
 
 
@@ -132,36 +148,36 @@ def _bring_copies(config: AuditConfig, device: torch.device) -> None:
                 model.to(device)
 
 
-def _outcome(trial: AuditShard, attacker: str) -> Outcome:
-    ledger = trial.ledgers[attacker]
-    fooled = ledger.fooled.clamp_min(0)
-    if trial.oracle.randomised:
+def _outcome(shard: AuditShard, attacker: str) -> Outcome:
+    results = shard.results[attacker]
+    fooled = results.fooled.clamp_min(0)
+    if shard.oracle.randomised:
         # The draws that picked an example favour it, so it is judged on new ones.
-        seed_globals(derive_seed(trial.seed, "verdict", attacker), trial.oracle.device)
-        fooled = trial.oracle.hit_rate(ledger.examples, Goal(trial.labels), plain=True)
-    return Outcome(fooled=fooled.tolist(), method=ledger.method, passes=ledger.passes.tolist())
+        seed_globals(derive_seed(shard.seed, "verdict", attacker), shard.oracle.device)
+        fooled = shard.oracle.hit_rate(results.examples, Goal(shard.labels), plain=True)
+    return Outcome(fooled=fooled.tolist(), method=results.method, passes=results.passes.tolist())
 
 
-def _pictures(trial: AuditShard, first: int, unpictured: tuple[str, ...]) -> list[ExamplePicture]:
+def _pictures(shard: AuditShard, first: int, unpictured: tuple[str, ...]) -> list[ExamplePicture]:
     """Picture the first breaks."""
     pictures: dict[int, ExamplePicture] = {}
-    for attacker, ledger in reversed(trial.ledgers.items()):
-        rows = ((ledger.fooled > 0.5) & (trial.right > 0.5)).nonzero()[:PICTURES, 0]
+    for attacker, results in reversed(shard.results.items()):
+        rows = ((results.fooled > 0.5) & (shard.right > 0.5)).nonzero()[:PICTURES, 0]
         if attacker in unpictured or not len(rows):
             continue
-        decisions = trial.oracle.respond(ledger.examples[rows], plain=True).labels
+        decisions = shard.oracle.respond(results.examples[rows], plain=True).labels
         for row, decision in zip(rows.tolist(), decisions.tolist(), strict=True):
             if row not in pictures and len(pictures) < PICTURES:
-                change = ledger.examples[row] - trial.images[row]
+                change = results.examples[row] - shard.images[row]
                 pictures[row] = ExamplePicture(
-                    threat=str(trial.threat),
+                    threat=str(shard.threat),
                     attacker=attacker,
                     image=first + row,
-                    label=int(trial.labels[row]),
+                    label=int(shard.labels[row]),
                     decision=decision,
-                    original=_png(trial.images[row]),
+                    original=_png(shard.images[row]),
                     change=_png(0.5 + change / (2 * change.abs().max().clamp_min(TINY))),
-                    example=_png(ledger.examples[row]),
+                    example=_png(results.examples[row]),
                 )
     return list(pictures.values())
 

@@ -75,12 +75,6 @@ class _Outcomes:
         counts = np.unique(np.geomspace(1, budget, _QUERY_POINTS).round().astype(int))
         return [(int(count), float((cost <= count).sum() / max(1, len(cost)))) for count in counts]
 
-    def transfer_wins(self) -> int:
-        if not {"white_box", "transfer"} <= set(self.attackers):
-            return 0
-        wins = [self.fooled[threat, "transfer"] > self.fooled[threat, "white_box"] + 0.5 for threat in self.threats]
-        return int(np.any(wins, 0).sum())
-
 
 def tally(
     name: str,
@@ -99,15 +93,15 @@ def tally(
     measured = [figure for figure in FIGURES if figure in config.attackers and figure in (*wanted, "without_key")]
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
     columns = {"clean": outcomes.right} | held
-    doubts: Counter[str] = Counter(transfer_wins=outcomes.transfer_wins())
-    for shard in shards:
-        doubts.update(shard.doubts)
+    signs = sum((Counter(shard.findings) for shard in shards), Counter[str]())
+    escalations = [shard.escalation_breaks for shard in shards if shard.escalation_breaks is not None]
     pictures = [picture for shard in shards for picture in shard.pictures]
     return Report(
         model=name,
         keyed=info.keyed,
         images=len(labels),
         threats=outcomes.threats,
+        threat_descriptions={str(threat): threat.describe() for threat in config.threats},
         clean_accuracy=float(outcomes.right.mean()),
         robust_accuracy={
             figure: float(held[figure].mean()) if figure in held else None
@@ -123,7 +117,7 @@ def tally(
             threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
             for threat in outcomes.threats
         },
-        findings=findings(info, doubts, copyable=copyable, unlabelled=unlabelled),
+        findings=findings(info, signs, escalations, copyable=copyable, unlabelled=unlabelled),
         effort=config.effort.name,
         queries=config.effort.queries,
         seed=config.seed,

@@ -158,6 +158,6 @@ class OnnxModel(Victim):
             raise ModelError(f"{self.path} returns labels and no scores")
         return scores
 
-    def gradient_paths(self) -> dict[str, GradientPath]:
-        """Return no views: only the query and transfer attackers apply."""
+    def gradient_paths(self, threat: object) -> dict[str, GradientPath]:
+        """Return none: only the query and transfer attackers apply."""
         return {}

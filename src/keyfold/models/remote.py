@@ -98,8 +98,8 @@ class RemoteModel(Victim):
         assert scores is not None
         return scores
 
-    def gradient_paths(self) -> dict[str, GradientPath]:
-        """Return no views: only the query and transfer attackers apply."""
+    def gradient_paths(self, threat: object) -> dict[str, GradientPath]:
+        """Return none: only the query and transfer attackers apply."""
         return {}
 
     def _predict_in_batches(self, pixels: Tensor) -> list[Prediction]:

@@ -1,7 +1,8 @@
-"""Training straight into a bundle's folder, in a way that survives being killed."""
+"""Training that goes on after an interruption, from checkpoints or in a bundle's folder."""
 
 import os
 import secrets
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -27,45 +28,50 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
     check_vacant(folder, overwrite=overwrite or os.path.lexists(folder / CHECKPOINTS))
 
 
-def train_bundle(
+def train_plan(
     plan: Plan,
-    path: PathLike,
     *,
+    out: PathLike | None = None,
+    checkpoints: PathLike | None = None,
     key: Key | PathLike | None = None,
     seed: int | None = None,
     device: Device = None,
     overwrite: bool = False,
     allow_chance: bool = False,
 ) -> Classifier:
-    """Train `plan` and save it at `path`. Called again after an interruption, it goes on where it stopped.
+    """Train `plan`, and save it as a bundle at `out` if that is given. `kf.train` and the command both end here.
 
-    A keyed recipe with no `key` uses `<path>.key`, which is made before training starts if it is not there.
-    A model that ends at chance is an error, unless `allow_chance`.
+    With `out` or `checkpoints`, the same call goes on after an interruption. A keyed recipe with no `key` then uses
+    the one beside that folder, which is made if it is not there. Ending at chance is an error, unless `allow_chance`.
     """
-    folder, where = Path(path), choose_device(device)
-    secret = None if key is None else as_key(key)
-    unfinished = folder / CHECKPOINTS
-    check_destination(folder, overwrite=overwrite)
-    with BundleFolder(folder).locked(private=True):
-        if secret is None and plan.recipe.layout.keyed:
-            secret = _key_beside(folder)
-        work = unfinished / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type)
-        checkpoints = Checkpoints(work)
-        # A run that was cut off while saving may find its own model there.
-        check_vacant(folder, overwrite=overwrite or checkpoints.read("saving") is not None)
-        if any(unfinished.glob("*")) and not work.exists():
+    where, secret = choose_device(device), None if key is None else as_key(key)
+    bundle = None if out is None else Path(out)
+    home = bundle / CHECKPOINTS if bundle else None if checkpoints is None else Path(checkpoints)
+    if bundle:
+        check_destination(bundle, overwrite=overwrite)
+    with BundleFolder(bundle).locked(private=True) if bundle else nullcontext():
+        if generated := secret is None and plan.recipe.layout.keyed:
+            secret = _key_beside(bundle or home) if home else Key.generate()
+        work = home / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type) if home else None
+        kept = Checkpoints(work)
+        if bundle:
+            # A run that was cut off while saving may find its own model there.
+            check_vacant(bundle, overwrite=overwrite or kept.read("saving") is not None)
+        if home and work and any(home.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
-        model = run_training(plan, secret, _kept_seed(checkpoints, seed), where, work)
+        model = run_training(plan, secret, _kept_seed(kept, seed), where, kept)
+        model.seeded, model.generated_key = seed is not None, secret if generated else None
         try:
             if not allow_chance:
                 check_learned(model, plan.data)
         except ModelError:
-            discard_checkpoints(unfinished)  # The same command would otherwise go on from these weights.
+            if home and work:  # The same call would otherwise go on from these weights.
+                discard_checkpoints(home if bundle else work)
             raise
-        model.seeded = seed is not None
-        checkpoints.write("saving", {})
-        save(model, folder, overwrite=True)
-        discard_checkpoints(unfinished)
+        if bundle:
+            kept.write("saving", {})
+            save(model, bundle, overwrite=True)
+            discard_checkpoints(bundle / CHECKPOINTS)
     return model
 
 
@@ -79,8 +85,8 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
     with output.locked(private=True, wait=True):
         key = key if plan.recipe.layout.keyed else None
         # A poor surrogate is judged by the audit, and a paper's table shows a poor model as it is.
-        model = _kept_model(output, plan, key, device) or train_bundle(
-            plan, folder, key=key, seed=seed, device=device, overwrite=True, allow_chance=True
+        model = _kept_model(output, plan, key, device) or train_plan(
+            plan, out=folder, key=key, seed=seed, device=device, overwrite=True, allow_chance=True
         )
         if home.parent == cache_home():
             mark_used(folder, output.recognised())

@@ -1,25 +1,26 @@
-"""`keyfold.train`: training that also takes networks by the names that the command takes."""
+"""`keyfold.train`, and the planning that it shares with the command."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from keyfold import training
 from keyfold.data import Data, load_data
+from keyfold.data.inputs import check_outside
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
 from keyfold.models.architecture import is_architecture, open_architecture
+from keyfold.models.resumable import train_plan
 from keyfold.nets import architecture_for
 from keyfold.support.devices import Device, choose_device
 from keyfold.support.errors import require
 from keyfold.support.files import PathLike
+from keyfold.threats import Threats
 from keyfold.training import Classifier, Diverse, Recipe, recipe_for
 from keyfold.training.diverse import threats_of
-from keyfold.training.recipe import Threats
-from keyfold.training.trainer import Arch
+from keyfold.training.trainer import Arch, Plan, plan_training
 
 
-def open_inputs(
+def open_plan(
     data: Any,
     recipe: Recipe,
     arch: Arch,
@@ -28,8 +29,8 @@ def open_inputs(
     weights: PathLike | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
-) -> tuple[Data, Arch]:
-    """Return the data and the network for a training. Settings that cannot work are refused before any decoding."""
+) -> Plan:
+    """Open the network and the data, and plan a training. Settings that cannot work are refused before any decoding."""
     preprocessing = None
     if isinstance(arch, str) and is_architecture(arch):
         arch, preprocessing = open_architecture(arch, weights=weights, mean=mean, std=std)
@@ -40,10 +41,10 @@ def open_inputs(
         threats_of(recipe, recipe.examples)
     if size or preprocessing:
         recipe.layout.check_size(preprocessing.shape if preprocessing and not size else (1, size or 1, size or 1))
-    if isinstance(data, Data) and not size:
-        return data, arch
-    stored = isinstance(data, str | os.PathLike)  # Tensors are the network's input as they are.
-    return load_data(data, size=size, preprocessing=preprocessing if stored else None), arch
+    if size or not isinstance(data, Data):
+        stored = isinstance(data, str | os.PathLike)  # Tensors are the network's input as they are.
+        data = load_data(data, size=size, preprocessing=preprocessing if stored else None)
+    return plan_training(data, recipe, arch=arch)
 
 
 def train(
@@ -59,6 +60,8 @@ def train(
     weights: PathLike | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    checkpoints: PathLike | None = None,
+    allow_chance: bool = False,
     **changes: Any,
 ) -> Classifier:
     """Train a classifier, and return it in evaluation mode on `device`.
@@ -77,11 +80,16 @@ def train(
         weights: A file of weights to start from, for a network of your own that `arch` names.
         mean: What that network expects subtracted from the images.
         std: What it then expects them divided by.
+        checkpoints: A private folder from which the same call goes on after an interruption. A key that has to be
+            made is kept beside it, as `run.key` beside `run/`.
+        allow_chance: Return even a model that has learned nothing, as a timing or a smoke test needs.
         changes: `channels=N` for N keyed channels, `tone=False` for no tone curve, or any field of `Recipe`, such as
             `epochs` or `strength`.
     """
     fields: dict[str, Any] = {"threats": threat} | changes
     chosen = recipe_for(recipe, **fields)
     where, secret = choose_device(device), None if key is None else as_key(key)
-    data, arch = open_inputs(data, chosen, arch, size=size, weights=weights, mean=mean, std=std)
-    return training.train(data, recipe, threat=threat, arch=arch, key=secret, seed=seed, device=where, **changes)
+    if checkpoints is not None and isinstance(data, str | os.PathLike):
+        check_outside([checkpoints], [data])
+    plan = open_plan(data, chosen, arch, size=size, weights=weights, mean=mean, std=std)
+    return train_plan(plan, checkpoints=checkpoints, key=secret, seed=seed, device=where, allow_chance=allow_chance)

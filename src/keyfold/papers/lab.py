@@ -18,14 +18,15 @@ from keyfold.attacks import Attack
 from keyfold.attacks.run import attack, shard_size
 from keyfold.data import Data, Split
 from keyfold.defence import Ensemble, Key
-from keyfold.distributed import parallel_map
+from keyfold.distributed import resumable_map
 from keyfold.models.identity import digest_of
 from keyfold.models.resumable import trained_once
 from keyfold.support.checkpoints import Checkpoints, Tensors
 from keyfold.support.images import to_float
 from keyfold.support.progress import note
 from keyfold.support.seeds import derive_seed
-from keyfold.threats import Threat, l2_size
+from keyfold.threats import Threat
+from keyfold.threats.norm import l2_size
 from keyfold.training import Classifier, Diverse, Recipe
 from keyfold.training.diverse import diverse_examples
 from keyfold.training.loop import TrainingRun, fit
@@ -143,13 +144,7 @@ class Lab:
             aim = None if target is None else target[rows]
             job = (images[rows], labels[rows], aim, derive_seed(self.seed, "attack", first))
             jobs[digest_of(identity, *job)] = job
-        kept = {name: tensors for name in jobs if (tensors := self._shards.read(name))}
-        missing = [name for name in jobs if name not in kept]
-        for place, tensors in parallel_map(
-            _attack_shard, (model, setup), [jobs[name] for name in missing], self.device
-        ):
-            self._shards.write(missing[place], tensors)
-            kept[missing[place]] = tensors
+        kept = dict(resumable_map(_attack_shard, (model, setup), jobs, self._shards, self.device))
         found, success = (torch.cat([kept[name][part] for name in jobs]) for part in ("images", "success"))
         self.passes[self._stage] += len(model.members) * sum(int(kept[name]["queries"].sum()) for name in jobs)
         return Attacked(images, found, labels, success)

@@ -30,7 +30,9 @@ def sign_flips_picture(images: Tensor) -> Picture:
         _show(bottom[0], image.new_full((1, height, width), 0.9), "Sub-bands of the DCT")
         for column, (band, across, down) in enumerate((("V", 1, 3), ("H", 3, 1), ("D", 3, 3), ("L", 1, 1)), 1):
             bottom[0].text(across * width / 4, down * height / 4, band, ha="center", va="center", size=14)
-            seen = Channel(scrambler=SignFlips(bands=band)).lens((channels, height, width), _PUBLIC_KEY, 0)(image)
+            seen = Channel(scrambler=SignFlips(bands=band)).keyed_transform((channels, height, width), _PUBLIC_KEY, 0)(
+                image
+            )
             change = (seen - image)[0].abs()
             _show(top[column], seen[0], f"Flips in {band}" + (" (not used)" if band == "L" else ""))
             _show(bottom[column], change, f"Change, up to {change.max():.2f}", float(change.max()) or 1)

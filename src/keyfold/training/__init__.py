@@ -2,6 +2,5 @@
 
 from keyfold.training.classifier import Classifier
 from keyfold.training.recipe import RECIPES, Adversarial, Clean, Diverse, Examples, Recipe, recipe_for
-from keyfold.training.trainer import train
 
-__all__ = ["RECIPES", "Adversarial", "Classifier", "Clean", "Diverse", "Examples", "Recipe", "recipe_for", "train"]
+__all__ = ["RECIPES", "Adversarial", "Classifier", "Clean", "Diverse", "Examples", "Recipe", "recipe_for"]

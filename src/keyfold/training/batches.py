@@ -11,7 +11,7 @@ from keyfold.data import Split
 from keyfold.nets import Shape
 from keyfold.support.devices import gpu_bytes
 from keyfold.support.images import per_image, to_float
-from keyfold.threats import TINY
+from keyfold.threats.norm import TINY
 
 _SHARE_OF_GPU = 0.25
 _MOST_REMEMBERED = 1 << 30

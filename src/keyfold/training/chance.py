@@ -18,8 +18,6 @@ _SMALL_EFFECT, _MEDIUM_EFFECT = 0.2, 0.5
 
 def check_learned(model: Classifier, data: Data) -> None:
     """Raise `ModelError` if the model gives one answer for all images, or if they show that it is at chance."""
-    if model.recipe.allow_chance:
-        return
     train, val = _from_each_class(data.train), _from_each_class(data.val)
     scores = [model.predict(split.images).scores for split in (train, val) if len(split)]
     answers = torch.cat([part.argmax(1) for part in scores if part is not None])

@@ -114,10 +114,16 @@ class Classifier(Ensemble):
         return predict_in_batches(self, images, batch_size)
 
 
+def classifier_in(model: Model) -> Classifier | None:
+    """Return the keyfold model that `model` is, or the only one that it holds."""
+    found = [part for part in model.modules() if isinstance(part, Classifier)] if isinstance(model, nn.Module) else []
+    return found[0] if len(found) == 1 else None
+
+
 def predict_in_batches(model: Model, images: Tensor, batch_size: int = 1024) -> Response:
     """Return any model's labels for N images, and its N×K logits if it shows them, on the CPU."""
     with open_oracle(model, images, fresh_seed(), tune=len(images) > 64, gradients=False) as oracle:
-        size = min(batch_size, oracle.chunk)
+        size = min(batch_size, oracle.passes.chunk)
         parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
     scores = [part.scores.cpu() for part in parts if part.scores is not None]
     return Response(torch.cat([part.labels for part in parts]).cpu(), torch.cat(scores) if scores else None)

@@ -8,11 +8,10 @@ from keyfold.attacks.run import attack
 from keyfold.core.oracle import Access
 from keyfold.core.victim import Model
 from keyfold.data import Split
-from keyfold.distributed import parallel_map
+from keyfold.distributed import resumable_map
 from keyfold.support.seeds import derive_seed, generator_for
 from keyfold.threats import Threat, parse_threat
 from keyfold.training.loop import TrainingRun
-from keyfold.training.objectives import scaled
 from keyfold.training.recipe import Diverse, Examples, Recipe
 
 _Job = tuple[int, Examples, Threat, Split, Tensor | None, int]
@@ -20,7 +19,7 @@ _Job = tuple[int, Examples, Threat, Split, Tensor | None, int]
 
 def threats_of(recipe: Recipe, settings: Diverse) -> list[Threat]:
     """Return the threat of each of DAT's attacks, or raise `SettingError` if one cannot work in it."""
-    own = scaled(parse_threat(recipe.threats[0]), recipe.strength)
+    own = parse_threat(recipe.threats[0]).scaled(recipe.strength)
     threats = [parse_threat(examples.threat or own) for examples in settings.attacks]
     for examples, threat in zip(settings.attacks, threats, strict=True):
         check_fit(examples.attack(), threat, Access.GRADIENTS, targeted=examples.targeted)
@@ -37,13 +36,9 @@ def diverse_examples(local: list[Model], settings: Diverse, run: TrainingRun, se
             split = run.train[rows]
             target = _wrong_classes(split.labels, run.train.labels, generator) if examples.targeted else None
             jobs.append((owner, examples, threat, split, target, derive_seed(seed, number, owner)))
-    made = {number: run.checkpoints.read(f"examples {number}") for number in range(len(jobs))}
-    missing = [number for number, tensors in made.items() if tensors is None]
-    for place, tensors in parallel_map(_generate, local, [jobs[number] for number in missing], device):
-        made[missing[place]] = tensors
-        run.checkpoints.write(f"examples {missing[place]}", tensors)
-    images = torch.cat([tensors["images"] for tensors in made.values() if tensors])
-    return Split(images, torch.cat([job[3].labels.cpu() for job in jobs]))
+    named = {f"examples {number}": job for number, job in enumerate(jobs)}
+    made = dict(resumable_map(_generate, local, named, run.checkpoints, device))
+    return Split(torch.cat([made[name]["images"] for name in named]), torch.cat([job[3].labels.cpu() for job in jobs]))
 
 
 def _wrong_classes(labels: Tensor, all_labels: Tensor, generator: torch.Generator) -> Tensor:

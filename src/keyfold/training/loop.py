@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.replay import Replays, replayable
+from keyfold.core.replay import Replays, can_replay
 from keyfold.core.shortcuts import has_fast_bfloat16, keep_freed_memory
 from keyfold.core.victim import Victim
 from keyfold.data import Split
@@ -73,7 +73,7 @@ class _Loop:
         assert recipe.epochs and recipe.batch_size and recipe.shift is not None
         self.name, self.part, self.objective, self.run, self.device = name, part, objective, run, device
         self.epochs = recipe.epochs
-        self.recorded = device.type == "cuda" and replayable(objective.model)
+        self.recorded = can_replay(objective.model, device)
         self.loader = BatchLoader(run.train, recipe.batch_size, recipe.shift, recipe.flip, device)
         self.total = self.epochs * self.loader.steps
         parameters = [weight for weight in part.parameters() if weight.requires_grad]

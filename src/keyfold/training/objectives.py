@@ -19,7 +19,7 @@ from keyfold.defence import Ensemble
 from keyfold.defence.tone import THROUGH_THE_CURVE
 from keyfold.support.errors import ModelError
 from keyfold.support.seeds import generator_for
-from keyfold.threats import Threat
+from keyfold.threats import Norm, Threat
 from keyfold.training.batches import Batch, PerturbationMemory
 from keyfold.training.recipe import Adversarial
 
@@ -96,12 +96,6 @@ class Stored(Objective):
         return F.cross_entropy(self.model(examples), torch.cat([batch.labels, self.labels[self._drawn]]))
 
 
-def scaled(threat: Threat, share: float) -> Threat:
-    """Return `threat` with `share` times its budget."""
-    budget = threat.radius * share
-    return type(threat)({"l0": math.ceil(budget), "linf": min(budget, 1.0)}.get(threat.norm, budget))
-
-
 def _divergence(logits: Tensor, clean: Goal) -> Tensor:
     """Return the KL divergence of each of N×K logits from its soft label, which `clean` holds as log-probabilities."""
     return F.kl_div(logits.log_softmax(1), clean.labels, reduction="none", log_target=True).sum(1)
@@ -136,16 +130,19 @@ class Online(Objective):
     ) -> None:
         super().__init__(model)
         self.settings, self.ramp, self.attacked = settings, settings.ramp, min(strength, 1)
-        self.threats = [scaled(threat, max(strength, 1)) for threat in threats]
+        self.threats = [threat.scaled(max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
         # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
         with open_oracle(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
             gradient = probed.traits.gradient
         if gradient == "none":
             raise ModelError(f"adversarial training cannot run, as {NO_GRADIENT}")
-        gradient_paths = model.gradient_paths() if gradient == "own" else probed.victim.gradient_paths()
-        self.oracle.path = gradient_paths.get(THROUGH_THE_CURVE, next(iter(gradient_paths.values())))
-        self.memories = [PerturbationMemory(count, model.shape, device) if settings.warm else None for _ in threats]
+        paths = model.gradient_paths(None) if gradient == "own" else probed.victim.gradient_paths(None)
+        self.oracle.path = paths.get(THROUGH_THE_CURVE, next(iter(paths.values())))
+        self.memories = [
+            PerturbationMemory(count, model.shape, device) if settings.warm and isinstance(threat, Norm) else None
+            for threat in threats
+        ]
         self.steps = torch.tensor(settings.steps)
         self.search_type = _TradesSearch if settings.trades else Search
 
@@ -154,7 +151,7 @@ class Online(Objective):
         rows = self._deal(count, state.generator)
         jobs = zip(rows.clamp(max=count - 1), self.threats, self.memories, strict=True)
         made = torch.cat(
-            [self._attack(batch[own], scaled(threat, state.share), memory, state) for own, threat, memory in jobs]
+            [self._attack(batch[own], threat.scaled(state.share), memory, state) for own, threat, memory in jobs]
         )
         return torch.cat([torch.empty_like(made).index_copy_(0, rows.flatten(), made)[:count], batch.images[count:]])
 
@@ -174,7 +171,7 @@ class Online(Objective):
     def _attack(self, batch: Batch, threat: Threat, memory: PerturbationMemory | None, state: StepState) -> Tensor:
         if not threat.radius:
             return batch.images
-        sparse = threat.norm == "l0"
+        sparse = threat.sparse
         # Perturbations are remembered as a share of the budget, so that they grow with its ramp.
         unit = 1.0 if sparse else threat.radius
         start = batch.images + memory.recall(batch) * unit if memory and not state.first_epoch else None
@@ -190,7 +187,7 @@ class Online(Objective):
         PGD(max(steps, _SPARSE_STEPS * sparse), size).run(search)
         if memory:
             memory.store(batch, (search.best - batch.images) / unit)
-        return search.best
+        return threat.render(batch.images, search.best)
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
         if not self.settings.trades:

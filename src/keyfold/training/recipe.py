@@ -1,7 +1,6 @@
 """A recipe is data: a layout of blocks, a source of examples, and how to optimise."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,12 +9,12 @@ from keyfold.attacks import Attack
 from keyfold.attacks.catalogue import method_named
 from keyfold.core.logits import Outputs
 from keyfold.defence import Layout
+from keyfold.defence.tone import tone_curve_suits
 from keyfold.nets import Shape
-from keyfold.support.errors import SettingError, no_such, require
+from keyfold.support.errors import SettingError, no_such
 from keyfold.support.spec import Spec
-from keyfold.threats import Threat, parse_threat
+from keyfold.threats import Threats, budgeted, parse_threat
 
-Threats = Threat | str | Sequence[Threat | str]
 DEFAULT_THREAT = "linf:8/255"
 
 _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
@@ -25,16 +24,6 @@ _OWN_NETWORK_RATE = 0.1
 _FEWEST_STEPS = 600
 _MOST_EPOCHS = 60
 _EPOCHS_WITHOUT_OVERFITTING = 4
-
-
-def budgeted(threats: Threats) -> tuple[Threat, ...]:
-    """Return one threat or several as a tuple without repeats. Each must have a budget."""
-    listed = threats if isinstance(threats, Sequence) and not isinstance(threats, str) else [threats]
-    parsed = tuple(dict.fromkeys(map(parse_threat, listed)))
-    require(parsed, "at least one threat is needed, such as linf:8/255")
-    for threat in parsed:
-        require(threat.budget is not None, f"the threat '{threat}' needs a budget, as in linf:8/255, l2:0.5 or l0:3")
-    return parsed
 
 
 def usual_shift(shape: Shape) -> int:
@@ -117,7 +106,6 @@ class Recipe(Spec):
     pixels, and `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged.
     After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
     `outputs` records what a network of your own returns.
-    `allow_chance` keeps even a model that has learned nothing. It changes no weight, so a bundle does not record it.
     """
 
     name: str = Field(default="custom", max_length=200)
@@ -138,7 +126,6 @@ class Recipe(Spec):
     shift: int | None = Field(default=0, ge=0)
     flip: bool = False
     averaging: float = Field(default=0.0, ge=0, le=1)
-    allow_chance: bool = Field(default=False, exclude=True, repr=False)
 
     @field_validator("threats", mode="before")
     @classmethod
@@ -154,9 +141,8 @@ class Recipe(Spec):
         rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
         epochs = self.epochs or max(self.passes, enough)
         shift = usual_shift(shape) if epochs > _EPOCHS_WITHOUT_OVERFITTING else 0
-        norms = {parse_threat(threat).norm for threat in self.threats}
-        # A curve's steep parts are cheap to cross in L2, and training there learns to hide them from the attack.
-        tone = "l2" not in norms if self.layout.tone is None else self.layout.tone
+        suited = all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
+        tone = suited if self.layout.tone is None else self.layout.tone
         return self.but(
             layout=self.layout.but(tone=tone),
             batch_size=batch,

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,25 +10,21 @@ from torch import nn
 from keyfold.core.victim import Model
 from keyfold.data import Data, Split, load_data
 from keyfold.defence import Autoencoder, Channel, Ensemble, Key, Layout
-from keyfold.defence.key import as_key
 from keyfold.defence.layout import channel_key
 from keyfold.distributed import parallel_map
 from keyfold.nets import Architecture, Shape, architecture_for
 from keyfold.nets.catalogue import Factory, network_outputs
 from keyfold.support.checkpoints import Checkpoints, Tensors
-from keyfold.support.devices import Device, choose_device
 from keyfold.support.errors import DataError
-from keyfold.support.files import PathLike
 from keyfold.support.images import check_labels
 from keyfold.support.progress import note
-from keyfold.support.seeds import derive_seed, fork_rng, fresh_seed
+from keyfold.support.seeds import derive_seed, fork_rng
 from keyfold.threats import parse_threat
-from keyfold.training.chance import check_learned
 from keyfold.training.classifier import Classifier, network_for
 from keyfold.training.diverse import diverse_examples, threats_of
 from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Denoising, Objective, Online, Stored
-from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, Threats, recipe_for
+from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, recipe_for
 
 Arch = str | Factory | Architecture | None
 
@@ -72,44 +67,8 @@ def plan_training(data: Any, recipe: Recipe | str = "robust", *, arch: Arch = No
     return Plan(data, recipe, architecture)
 
 
-def train(
-    data: Any,
-    recipe: Recipe | str = "robust",
-    *,
-    threat: Threats | None = None,
-    arch: Arch = None,
-    key: Key | PathLike | None = None,
-    seed: int | None = None,
-    device: Device = None,
-    **changes: Any,
-) -> Classifier:
-    """Train a classifier, and return it in evaluation mode on `device`.
-
-    Args:
-        data: A `Data`, or anything that `load_data` reads.
-        recipe: `"robust"`, `"kda"`, `"dat"`, `"pgd"`, `"plain"`, or a `Recipe`.
-        threat: One threat or several to train against, and for audits to default to. By default `Linf(8 / 255)`.
-        arch: A built-in network's name; a module to start from, which is copied and gets a new head if its class
-            count differs; or a factory that takes nothing, or the shape (C, H, W) and the number of classes.
-        key: The secret of a keyed recipe, or its path. With none, one is made, and `save` writes it.
-        seed: Makes the run repeatable. By default it is secret and fresh.
-        device: By default the GPU if there is one.
-        changes: `channels=N` for N keyed channels, `tone=False` for no tone curve, or any field of `Recipe`, such as
-            `epochs` or `strength`.
-    """
-    plan = plan_training(data, recipe, arch=arch, **({"threats": threat} | changes))
-    generated = Key.generate() if key is None and plan.recipe.layout.keyed else None
-    chosen = fresh_seed() if seed is None else seed
-    model = run_training(plan, generated if key is None else as_key(key), chosen, choose_device(device))
-    check_learned(model, plan.data)
-    model.generated_key, model.seeded = generated, seed is not None
-    return model
-
-
-def run_training(
-    plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Path | None = None
-) -> Classifier:
-    """Train as `plan` says. `checkpoints` is a folder that belongs to this plan, key and seed alone."""
+def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Checkpoints) -> Classifier:
+    """Train as `plan` says. `checkpoints` must belong to this plan, key and seed alone."""
     data, recipe, layout = plan.data, plan.recipe, plan.recipe.layout
     if key and not layout.keyed:
         note(f"The recipe '{recipe.name}' has no keyed block, so the key is not used.")
@@ -118,7 +77,7 @@ def run_training(
     seed = derive_seed(seed, key.derive("training").check if key else None)
     model = Classifier(recipe, plan.architecture, data.classes, data.preprocessing, key, seed=seed).to(device)
     model.trained_on = torch.cat([data.train.hashes, data.val.hashes]).unique()
-    run = TrainingRun(recipe, data.train, data.val, Checkpoints(checkpoints))
+    run = TrainingRun(recipe, data.train, data.val, checkpoints)
     if isinstance(layout.filter, Autoencoder):
         brief = replace(run, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
         fit(
@@ -179,7 +138,7 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
         front = Layout(filter=layout.filter, noise=layout.noise, tone=layout.tone, aggregation="logits")
         model = Ensemble(front, shared.shape, shared.classes, [network])
     model.filter.load_state_dict(shared.filter)
-    model.members[0].lens = layout.channels[job.channel].lens(shared.shape, job.channel_key, job.classifier)
+    model.members[0].lens = layout.channels[job.channel].keyed_transform(shared.shape, job.channel_key, job.classifier)
     return model.to(device)
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks import PGD
-from keyfold.attacks.run import run_attack
+from keyfold.attacks.run import run_adaptively
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Victim
 from keyfold.data import Split
-from keyfold.defence.tone_jumps import past_the_flats
 from keyfold.support.checkpoints import Tensors, nested
 from keyfold.threats import Threat
 
@@ -25,9 +24,8 @@ def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat],
     images, labels = held_out[:_IMAGES]
     with open_oracle(model, images) as oracle:
         for threat in threats:
-            route, method = past_the_flats(oracle, threat, PGD(steps))
-            still_robust = ~run_attack(route, images, Goal(labels), threat, method, 0).success
-            images, labels = images[still_robust], labels[still_robust]
+            result = run_adaptively(oracle.under(threat), images, Goal(labels), threat, PGD(steps), 0)
+            images, labels = images[~result.success], labels[~result.success]
     return len(labels) / min(len(held_out), _IMAGES)
 
 

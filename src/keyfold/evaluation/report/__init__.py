@@ -54,6 +54,7 @@ class Report(BaseModel):
     keyed: bool
     images: int
     threats: list[str]
+    threat_descriptions: dict[str, str] = Field(repr=False, default_factory=dict)
     clean_accuracy: float
     robust_accuracy: dict[str, float | None]
     """By attacker: the share of all images that are right and unbroken under every threat, or `None` if not run."""

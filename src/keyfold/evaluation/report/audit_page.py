@@ -1,11 +1,11 @@
 """An audit as one HTML file."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
 from keyfold.evaluation.efforts import FIGURES
-from keyfold.evaluation.report import Report
 from keyfold.evaluation.report.html import data_uri, render, styled
 
 _LONGEST_LEGEND = 32
@@ -24,8 +24,8 @@ def _chart(lines: Mapping[str, Sequence[tuple[float, float]]], across: str, up: 
         return data_uri(figure)
 
 
-def audit_page(report: Report) -> str:
-    """Return the self-contained page of `report` and the reports that it is compared with."""
+def audit_page(report: Any) -> str:
+    """Return the self-contained page of a `Report` and the reports that it is compared with."""
     everyone = report.everyone
     budgets = {
         threat: _chart(lines, f"budget ({threat.partition(':')[0]})", "accuracy")

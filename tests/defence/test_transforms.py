@@ -48,7 +48,7 @@ def test_the_papers_channel_agrees_with_scipy(size, planes, band):
     images = noise(2, planes, *size)
     signs = np.where(quadrant(band, size) & (draws(derived(SECRET, "classifier", 2), size) < 0.5), -1, 1)
     spectrum = scipy.fft.dctn(images.double().numpy(), axes=(2, 3), norm="ortho")
-    seen = Channel(scrambler=defence.SignFlips(bands=band)).lens((planes, *size), KEY, 2)(images)
+    seen = Channel(scrambler=defence.SignFlips(bands=band)).keyed_transform((planes, *size), KEY, 2)(images)
     np.testing.assert_allclose(seen, scipy.fft.idctn(spectrum * signs, axes=(2, 3), norm="ortho"), atol=1e-5)
 
 

@@ -11,7 +11,6 @@ from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Data
 from keyfold.defence import Key
-from keyfold.evaluation.efforts import Effort
 from keyfold.models.resumable import trained_once
 from keyfold.support.files import cache_folder
 from keyfold.support.images import to_float
@@ -73,9 +72,9 @@ def _public(plan: Plan, role: str, number: int, device: torch.device) -> Classif
 
 
 def train_surrogates(
-    model: Model, data: Data, threats: Sequence[Threat], effort: Effort, device: torch.device
+    model: Model, data: Data, threats: Sequence[Threat], networks: int, device: torch.device
 ) -> Surrogates:
-    """Return plain models, and look-alikes under other keys and seeds; for a foreign model, robust stand-ins."""
+    """Train at least `networks` by the model's recipe, or a robust one if it has none, and half as many plain ones."""
     if isinstance(model, Classifier):
         alike = plan_training(data, model.recipe, arch=model.architecture)
         plain = plan_training(data, "plain", arch=model.architecture)
@@ -86,7 +85,7 @@ def train_surrogates(
         alike = plan_training(data, _STAND_IN, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
-    counts = math.ceil(effort.surrogates / len(layout.members)), math.ceil(effort.surrogates / 2)
+    counts = math.ceil(networks / len(layout.members)), math.ceil(networks / 2)
     if isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout:
         counts = counts[0], 0
     note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")

@@ -15,7 +15,7 @@ from rigs.models import KEY
 import keyfold as kf
 from keyfold.defence import Layout
 from keyfold.distributed import parallel_map, pool
-from keyfold.models.resumable import train_bundle
+from keyfold.models.resumable import train_plan
 from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.errors import DataError, OutputError, SettingError
 from keyfold.support.seeds import derive_seed
@@ -48,7 +48,7 @@ def plan(small_data):
 @pytest.fixture(scope="module")
 def local(nodes, plan, tmp_path_factory):
     with kf.cluster(None):
-        return train_bundle(plan, tmp_path_factory.mktemp("local"), key=KEY, seed=1, device="cpu")
+        return train_plan(plan, out=tmp_path_factory.mktemp("local"), key=KEY, seed=1, device="cpu")
 
 
 @pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:1", "127.0.0.1", "127.0.0.1:port", ""])
@@ -111,7 +111,7 @@ def same_weights(first, second):
 def test_a_worker_is_sent_its_own_channels_key_and_no_other(nodes, plan, local, tmp_path, monkeypatch):
     pack, sent = pool.pack, []
     monkeypatch.setattr(pool, "pack", lambda *arguments: sent.append(pack(*arguments)) or sent[-1])
-    assert same_weights(train_bundle(plan, tmp_path, key=KEY, seed=1, device="cpu"), local)
+    assert same_weights(train_plan(plan, out=tmp_path, key=KEY, seed=1, device="cpu"), local)
     own = [KEY.derive("channel", j)._secret for j in range(2)]
     assert [[key in parcel for key in own] for parcel in sent if any(key in parcel for key in own)] == [
         [True, False],
@@ -162,9 +162,9 @@ def test_training_outlives_its_driver_and_a_killed_worker(nodes, plan, local, tm
     monkeypatch.setattr(trainer, "_train_member", train_member_and_tell)
     monkeypatch.setattr(Checkpoints, "store", store_and_harm)
     with pytest.raises(OutputError, match="the driver stops"):
-        train_bundle(plan, tmp_path, key=KEY, seed=1, device="cpu")
+        train_plan(plan, out=tmp_path, key=KEY, seed=1, device="cpu")
     with kf.show_progress():
-        assert same_weights(train_bundle(plan, tmp_path, key=KEY, seed=1, device="cpu"), local)
+        assert same_weights(train_plan(plan, out=tmp_path, key=KEY, seed=1, device="cpu"), local)
     notes = capsys.readouterr().err
     assert "local model 1 after epoch 1" in notes and "network 2 of 2 after epoch 1" in notes
     assert writes.count("pid of network 2 of 2") == 2

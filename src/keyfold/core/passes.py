@@ -1,0 +1,107 @@
+"""How a model's passes run fastest: their batch size, their shortcuts, and on a GPU their replay."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keyfold.core.bpda import Forward
+from keyfold.core.replay import Replays, Work
+from keyfold.core.shortcuts import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
+from keyfold.core.victim import Victim
+from keyfold.support.seeds import fork_rng
+
+# bfloat16 is dropped if it moves the logits by more than this share of their spread.
+_BFLOAT16_TOLERANCE = 0.04
+# Recording a CUDA graph pays only for a pass that comes up this often.
+_PASSES_BEFORE_REPLAY = 12
+
+
+class Passes:
+    """Until `tune` is called, every batch runs whole and as it is, which suits a model in training."""
+
+    def __init__(self, device: torch.device, *, randomised: bool) -> None:
+        self.device, self._randomised = device, randomised
+        self.chunk = 1 << 30
+        """The most images in one pass."""
+        self.compute_bound = 0
+        """The smallest batch that is compute-bound."""
+        self.exact: AbstractContextManager[object] = nullcontext()
+        """The shortcuts that leave the logits as they are."""
+        self.sample = torch.empty(0)
+        self._survey = Survey()
+        self._replays: Replays | None = None
+
+    def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool, replay: bool) -> None:
+        """Size the passes on a few images. With `shortcuts`, keep those that work, also in the `backward` pass."""
+        self.sample = sample
+        keep_freed_memory()
+        with self._survey, self.same_draw():
+            expected = victim.respond(sample).scores
+        self.chunk, self.compute_bound = self._survey.chunk(sample), self._survey.compute_bound(sample)
+        if shortcuts and expected is not None:
+            # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
+            tolerance = SAME if self.device.type == "cpu" else 50 * SAME
+            scores: Any = lambda images: victim.respond(images).scores  # noqa: E731
+            modes = (Shortcuts(norms) for norms in (self._survey.norms, {}))
+            working = (mode for mode in modes if self._matches(scores, mode, expected, tolerance, backward=backward))
+            self.exact = next(working, self.exact)
+        if shortcuts and replay:
+            self._replays = Replays(_PASSES_BEFORE_REPLAY)
+
+    def in_bfloat16(self, logits: Forward) -> Shortcuts | None:
+        """Return shortcuts that also use bfloat16, if the hardware has it and `logits` stay close."""
+        if not (isinstance(self.exact, Shortcuts) and has_fast_bfloat16(self.device)):
+            return None
+        with torch.no_grad(), self.same_draw():
+            expected = logits(self.sample)
+        mode = Shortcuts(self.exact.norms, reduced=True)
+        return mode if self._matches(logits, mode, expected, _BFLOAT16_TOLERANCE, backward=True) else None
+
+    def _matches(
+        self, forward: Forward, mode: Shortcuts, expected: Tensor, tolerance: float, *, backward: bool
+    ) -> bool:
+        def shortened(images: Tensor) -> Tensor:
+            images = images.detach().requires_grad_(backward)
+            with torch.set_grad_enabled(backward):
+                with self.same_draw(), mode:
+                    logits = forward(images)
+                # Activation checkpointing runs the layers again in the backward pass, where no shortcut applies.
+                if logits.requires_grad:
+                    torch.autograd.grad(logits.sum(), images, allow_unused=True)
+            return logits.detach()
+
+        return agrees(shortened, self.sample, expected, tolerance)
+
+    def same_draw(self) -> AbstractContextManager[None]:
+        """Give a randomised model the same randomness in every such block."""
+        return fork_rng(0, self.device) if self._randomised else nullcontext()
+
+    def batches(self, count: int, *, pad: bool = False) -> Iterator[tuple[slice | Tensor, int]]:
+        """Yield the rows of each pass and how many of them count. Kernels are built for each batch size, so use few.
+
+        A GPU rounds a size up, and a CPU down, unless it may `pad`: a few spare rows cost less than another pass.
+        """
+        start = 0
+        while start < count:
+            padded = size = min(self.chunk, count - start)
+            if self.device.type != "cpu":
+                # Spare rows are nearly free in a network, but not in a server or other foreign code.
+                padded = min(self.chunk, max(16, 1 << (size - 1).bit_length())) if self._survey.activations else size
+            elif size > 16:
+                padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
+                size = min(size, padded)
+            if padded == size:
+                yield slice(start, start + size), size
+            else:
+                yield torch.arange(start, start + padded, device=self.device).clamp_(max=count - 1), size
+            start += size
+
+    def run(self, name: object, work: Work, *inputs: Tensor) -> Sequence[Any]:
+        """Return `work(*inputs)`. A GPU replays the small passes that it meets often under one `name`."""
+        size = len(inputs[0])
+        if self._replays is None or 2 * size > self.chunk:
+            return work(*inputs)
+        return self._replays.run((name, size, len(inputs)), work, *inputs)

@@ -1,0 +1,95 @@
+"""The attackers who lack the weights: those who transfer examples from surrogates, and those who query the model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from keyfold.attacks.stage import Stage
+from keyfold.core.oracle import SAMPLE, Access, open_oracle
+from keyfold.core.victim import Model, Victim
+from keyfold.evaluation.efforts import CARRIED
+from keyfold.evaluation.runner import WHITE_BOX, AuditShard
+from keyfold.evaluation.suites import transfer_stages
+from keyfold.models.surrogates import Surrogates
+from keyfold.support.errors import ModelError
+
+# A random front, such as a guessed key, is averaged over so many samples in each step.
+_EOT_SAMPLES = 3
+_ALIKE = "same recipe"
+
+
+class _MeanLogits(Victim):
+    """The mean logits of several models, each through the gradient `path` named or its best, behind `front`."""
+
+    def __init__(self, models: Sequence[Victim], shard: AuditShard, front: nn.Module | None, path: str | None) -> None:
+        super().__init__()
+        self.models, self.front = nn.ModuleList(models), (front or nn.Identity()).to(shard.oracle.device)
+        self._device = shard.oracle.device
+        offered = [(model.gradient_paths(shard.threat), model.device or self._device) for model in models]
+        self._paths = [(paths.get(path or "", next(iter(paths.values()))), device) for paths, device in offered]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the images are. Each model stays on its own device."""
+        return self._device
+
+    def forward(self, images: Tensor) -> Tensor:
+        seen = self.front(images)
+        return torch.stack([path.logits(seen.to(device)).to(images.device) for path, device in self._paths]).mean(0)
+
+
+def _adapted(surrogate: Model, sample: Tensor) -> Victim:
+    with open_oracle(surrogate, sample, tune=False) as oracle:
+        if oracle.traits.gradient == "none":
+            raise ModelError("a surrogate must be differentiable: an ONNX file or a server cannot be one")
+        return oracle.victim
+
+
+def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str, _MeanLogits, Sequence[Stage]]]:
+    """Yield each way to combine the surrogates: its name, its model, and the stages to run on it."""
+    sample, effort = shard.images[:SAMPLE], shard.effort
+    alike, plain = ([_adapted(model, sample) for model in models] for models in (surrogates.alike, surrogates.plain))
+    usual = transfer_stages(effort, both_losses=False)
+    yield _ALIKE, _MeanLogits(alike, shard, None, None), transfer_stages(effort, both_losses=True)
+    best, general = (next(iter(alike[0].gradient_paths(threat))) for threat in (shard.threat, None))
+    if general != best:
+        yield f"{_ALIKE}, {general}", _MeanLogits(alike, shard, None, general), usual
+    for stage in alike[0].adaptive_stages(shard.threat, effort.short):
+        yield _ALIKE, _MeanLogits(alike, shard, None, stage.path), [replace(stage, path=None, stop_early=False)]
+    if plain:
+        yield "plain", _MeanLogits(plain, shard, None, None), usual
+        yield "all surrogates", _MeanLogits(alike + plain, shard, None, None), usual
+    channels, height, width = sample.shape[1:]
+    for name, front in shard.oracle.victim.surrogate_fronts((channels, height, width)).items():
+        yield name, _MeanLogits(plain if front.plain and plain else alike, shard, front.module, None), usual
+
+
+def transfer(shard: AuditShard, surrogates: Surrogates) -> None:
+    """Make examples on the surrogates, at the full budget, and try them on the model."""
+    for name, ensemble, stages in _ensembles(shard, surrogates):
+        with open_oracle(ensemble, shard.images, shard.seed) as opened:
+            if opened.classes is not None and int(shard.labels.max()) >= opened.classes:
+                raise ModelError(f"the surrogates know {opened.classes} classes, too few for these labels")
+            oracle = opened.under(shard.threat)
+            # The verdict on a surrogate counts for nothing, so it is not worth many draws.
+            oracle.randomised, oracle.eot_samples = False, min(oracle.eot_samples, _EOT_SAMPLES)
+            shard.run("transfer", tuple(stages), {name: oracle})
+
+
+def query(shard: AuditShard, attacker: str) -> None:
+    """Run `score_queries`, `label_queries`, or `without_key`: label queries that start from transferred examples."""
+    suite, scores = shard.suite, attacker == "score_queries"
+    method = suite.score_attack(shard.effort.queries) if scores and suite.score_attack else suite.label_attack
+    assert method is not None
+    start, name = (shard.results["transfer"].examples, "from transfer") if attacker == "without_key" else (None, "")
+    paths = {name: shard.oracle.limited(Access.SCORES if scores else Access.LABELS)}
+    # What label queries broke counts for score queries too, but is tried again to learn at what cost.
+    robust = shard.still_robust(*[attacker] if scores else CARRIED[attacker])
+    # What resisted the white-box attacker is skipped, unless an image in a check of it falls.
+    resisted = robust & (shard.results[WHITE_BOX].fooled <= 0.5) if WHITE_BOX in shard.results else robust & False
+    checked = shard.sample(resisted)
+    shard.run_stage(attacker, Stage(method), robust & ~resisted | checked, paths, start)
+    if (shard.results[attacker].fooled[checked] > 0.5).any():
+        shard.run_stage(attacker, Stage(method), resisted & ~checked, paths, start)

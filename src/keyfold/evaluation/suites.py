@@ -1,0 +1,155 @@
+"""The audit's schedule, as data: for each kind of threat, the stages that it runs. `docs/audit.md` describes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from keyfold.attacks import APGD, FAB, FMN, PGD, Attack, HopSkipJump, OnePixel, RayS, SparseRS, Square
+from keyfold.attacks.stage import Images, Stage
+from keyfold.evaluation.efforts import Effort
+from keyfold.support.errors import require
+from keyfold.threats import L0, L2, Linf, Threat
+
+MANY_BREAKS = 0.02
+"""If a late stage breaks more than this share of the robust images, the stages before it cannot be trusted."""
+
+Schedule = tuple["Stage | Branch", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Runs `stages`. If they break an image, `if_some` follows, or `if_many` if they break more than `MANY_BREAKS`."""
+
+    stages: Schedule
+    if_some: Schedule
+    if_many: Schedule
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The attacks for one kind of threat at one effort. An attacker whose attack is `None` is not run."""
+
+    opening: Attack
+    """The short gradient attack that every image gets first. It also compares gradient paths and budgets."""
+    stages: Schedule
+    """The gradient attacks that follow."""
+    score_attack: Callable[[int], Attack] | None = None
+    """Makes the attack on scores, for a number of queries."""
+    label_attack: Attack | None = None
+    gradients_suffice: bool = True
+    """If not, every image that resists the gradient attacks gets the attack on scores, and not only a sample."""
+
+    @property
+    def white_box(self) -> Schedule:
+        """All the gradient stages."""
+        # An image that a randomised model gets wrong on most draws would count as finished before it began.
+        return Stage(self.opening, "often wrong", stop_early=False), Stage(self.opening), *self.stages
+
+
+def _past_votes(effort: Effort) -> Stage:
+    """Where the logits are fooled but a vote or a rejection holds, drive every network to one wrong class."""
+    return Stage(PGD(2 * effort.short, give_up=False), "undecided", targets=effort.targets)
+
+
+@cache
+def _close_calls(attacks: tuple[Attack, ...], within: float, rounds: int) -> Schedule:
+    """Give long attacks to the images with little margin left, for as long as each round breaks some."""
+    if not rounds:
+        return ()
+    # Many late breaks show a rough loss, on which four times the margin is no sign of safety.
+    later = (_close_calls(attacks, within * wider, rounds - 1) for wider in (1, 4))
+    return (Branch(tuple(Stage(attack, within=within) for attack in attacks), *later),)
+
+
+def _from_outside(effort: Effort, images: Images, *, one_is_many: bool) -> Branch:
+    """Cross the boundary anywhere, then walk back into the budget. This passes plateaus on which APGD stays put."""
+
+    def at_length(targets: int, within: float) -> Schedule:
+        fmn = (Stage(FMN(effort.long), within=within, targets=count) for count in (0, effort.targets))
+        return *fmn, Stage(FAB(effort.long, targets), within=within)
+
+    first = Stage(FMN(2 * effort.short), images), Stage(FAB(2 * effort.short, 1), "checked")
+    everywhere = at_length(3 * effort.targets, float("inf"))
+    return Branch(first, everywhere if one_is_many else at_length(effort.targets, 2 * effort.close), everywhere)
+
+
+def _apgd_rounds(effort: Effort) -> Schedule:
+    attacks = APGD(effort.long, loss="margin", candidates=3 * effort.targets), APGD(effort.long)
+    return _close_calls(attacks, effort.close, effort.rounds)
+
+
+def _linf(effort: Effort) -> Suite:
+    return Suite(
+        opening=APGD(effort.short),
+        stages=(
+            Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
+            _past_votes(effort),
+            *_apgd_rounds(effort),
+            _from_outside(effort, "checked", one_is_many=True),
+        ),
+        score_attack=lambda queries: Square(queries, give_up=False),
+        label_attack=RayS(effort.queries),
+    )
+
+
+def _l2(effort: Effort) -> Suite:
+    return Suite(
+        opening=APGD(effort.short),
+        stages=(
+            Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
+            # Models that were trained in L∞ are full of plateaus in L2: APGD alone left one 20 points too high.
+            _from_outside(effort, "robust", one_is_many=False),
+            _past_votes(effort),
+            *_apgd_rounds(effort),
+        ),
+        score_attack=lambda queries: Square(queries, give_up=False),
+        label_attack=HopSkipJump(effort.queries, give_up=False),
+    )
+
+
+def _l0(effort: Effort) -> Suite:
+    return Suite(
+        opening=PGD(2 * effort.short),
+        stages=(
+            Stage(FMN(2 * effort.short)),
+            _past_votes(effort),
+            *_close_calls((FMN(2 * effort.long), PGD(effort.long, loss="margin")), effort.close, effort.rounds),
+        ),
+        score_attack=lambda queries: SparseRS(queries, give_up=False),
+        label_attack=OnePixel(100, effort.queries // 100, effort.queries, labels_only=True),
+        # Gradients say little about which pixels to move.
+        gradients_suffice=False,
+    )
+
+
+SUITES: dict[type[Threat], Callable[[Effort], Suite]] = {Linf: _linf, L2: _l2, L0: _l0}
+
+
+def suite_for(threat: Threat, effort: Effort) -> Suite:
+    """Return the suite of `threat`."""
+    require(type(threat) in SUITES, f"the audit has no suite of attacks for {threat}: add one to SUITES")
+    return SUITES[type(threat)](effort)
+
+
+def query_check(suite: Suite, effort: Effort, *, several_paths: bool) -> Schedule:
+    """Return the random search that follows the gradient stages. No masking of gradients can mislead it."""
+    if suite.score_attack is None:
+        return ()
+    if not suite.gradients_suffice:
+        return (Stage(suite.score_attack(effort.queries)),)
+    # A model with several gradient paths has jumps that no gradient shows, and that only a long search finds.
+    return (Stage(suite.score_attack(effort.queries if several_paths else effort.queries // 8 + 75), "checked"),)
+
+
+def escalated_search(suite: Suite, effort: Effort) -> Schedule:
+    """Return the random search that ends an escalation. At the standard effort it has AutoAttack's 5,000 queries."""
+    if suite.score_attack is None:
+        return ()
+    from_best = Stage(suite.score_attack(effort.queries), within=effort.close, warm_start=True)
+    return Stage(suite.score_attack(effort.queries * 5 // 2)), from_best
+
+
+def transfer_stages(effort: Effort, *, both_losses: bool) -> tuple[Stage, ...]:
+    """Return what runs on surrogates. Momentum helps examples to transfer (Dong et al., 2018)."""
+    attacks = PGD(effort.transfer, momentum=0.9), PGD(effort.transfer, momentum=0.9, loss="margin")
+    return tuple(Stage(attack, stop_early=False) for attack in attacks[: 1 + (both_losses and effort.rounds > 1)])
