@@ -78,7 +78,7 @@ def test_examples_made_with_a_key_are_private(keyfold, trained):
 
 def test_class_names_stay_text(tmp_path):
     images = torch.zeros(1, 3, 4, 5, dtype=torch.uint8)
-    AttackedImages(images, images + 1, [ExampleRow(0, 1, -1, False, 1, 1)], ["=1+1", '$\\x$,"猫"']).save(
+    AttackedImages(images, images + 1, [ExampleRow(0, 1, -1, False, 1, 1, "PGD")], ["=1+1", '$\\x$,"猫"']).save(
         ExamplesFolder(tmp_path), as_text
     )
     (row,) = table(tmp_path)

@@ -59,6 +59,10 @@ def case(request, device):
     return Setup(*ATTACKS[request.param], device)
 
 
+def tensors_of(result):
+    return [getattr(result, field.name) for field in fields(result) if field.name != "method"]
+
+
 def only(able):
     return pytest.mark.parametrize("case", [name for name, pair in ATTACKS.items() if able(pair[0])], indirect=True)
 
@@ -210,7 +214,7 @@ def test_one_image_and_none(case):
 
 def test_the_model_is_followed_to_its_device(case):
     result = case.run(images=case.images.cpu(), labels=case.labels.cpu())
-    assert {getattr(result, field.name).device.type for field in fields(result)} == {"cpu"}
+    assert {part.device.type for part in tensors_of(result)} == {"cpu"}
     assert {parameter.device.type for parameter in case.model.parameters()} == {case.device}
     assert torch.equal(result.success, case.run().success.cpu())
 
@@ -261,7 +265,7 @@ def test_no_result_holds_a_graph(case, mode):
     with mode():
         result = case.run(images=case.images.clone().requires_grad_())
     assert result.success.any()
-    assert not any(getattr(result, field.name).requires_grad for field in fields(result))
+    assert not any(part.requires_grad for part in tensors_of(result))
 
 
 def test_global_generators_are_untouched(case):

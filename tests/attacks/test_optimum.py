@@ -58,15 +58,15 @@ def named(value):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(("method", "norm", "slack"), NEAREST, ids=named)
-def test_the_nearest_example_is_found(method, norm, margin_tolerance, classes, device):
+def test_the_nearest_example_is_found(method, norm, slack, classes, device):
     if classes > 2 and "queries" in method.settings:
-        margin_tolerance *= 1.3  # labels lead to one boundary, which need not be the nearest
+        slack *= 1.3  # labels lead to one boundary, which need not be the nearest
     model, images, labels = problem(device, classes)
     result = kf.attack(model, images, labels, norm, method, seed=0)
     ratio = result.distance / optimum(model, images, labels, norm)
     assert result.success.all()
     assert ratio.min() > 0.999
-    assert ratio.median() <= margin_tolerance
+    assert ratio.median() <= slack
 
 
 # The last figure is the budget that it needs, as a multiple of the optimum.
@@ -91,15 +91,15 @@ BOUNDED = [
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("method", "norm", "slack"), BOUNDED, ids=named)
-def test_an_image_falls_just_above_its_optimum_and_not_below(method, norm, margin_tolerance, device):
+def test_an_image_falls_just_above_its_optimum_and_not_below(method, norm, slack, device):
     model, images, labels = problem(device, 2)
     least = optimum(model, images, labels, norm)
     middle = float(least.median())
-    budget = middle * margin_tolerance
+    budget = middle * slack
     result = kf.attack(model, images, labels, f"{norm}:{budget}", method, seed=0)
     assert result.success[least <= middle].all()
     assert not result.success[least > budget].any()
-    assert (least > budget).any() or margin_tolerance > 1.4
+    assert (least > budget).any() or slack > 1.4
 
 
 @pytest.mark.parametrize("norm", ["l2", "linf", "l0"])

@@ -169,7 +169,11 @@ def test_no_file_holds_the_key_a_mask_or_the_seed(tmp_path, plan):
     secret = Channel(transform=transforms.Projection(), scrambler=scramblers.Noise())
     layout = Layout(channels=(secret, Channel(scrambler=scramblers.Permutation()), Layout.kda(1).channels[0]))
     model = resumable.train_plan(
-        plan_training(plan.data, plan.recipe.but(layout=layout)), tmp_path / "model", key=KEY, seed=seed
+        plan_training(plan.data, plan.recipe.but(layout=layout)),
+        out=tmp_path / "model",
+        key=KEY,
+        seed=seed,
+        allow_chance=True,
     )
     keys = [key._secret for key in (KEY, *(KEY.derive("channel", j) for j in range(3)))]
     masks = [mask.cpu().numpy().tobytes() for member in model.members for mask in member.lens.buffers()]

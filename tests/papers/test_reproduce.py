@@ -65,7 +65,7 @@ def work(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, **kwargs: done.append(name) or real(*args, **kwargs))
 
-    record(resumable, "carry_out")
+    record(resumable, "run_training")
     record(lab, "attack")
     return done
 

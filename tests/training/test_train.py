@@ -115,7 +115,9 @@ def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
 
     monkeypatch.setattr(loop, "held_out_accuracy", scripted)
     monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
-    monkeypatch.setattr(objectives.Online, "harden", lambda self: hardened.append(weights(self.model.members[0])))
+    monkeypatch.setattr(
+        objectives.Online, "add_attack_steps", lambda self: hardened.append(weights(self.model.members[0]))
+    )
     model = quick(few, "robust", epochs=3, averaging=0)
     assert len(hardened) == 1 and torch.equal(hardened[0], snapshots[0])
     assert torch.equal(weights(model.members[0]), snapshots[0]), "the last epoch was clearly worse than the first"
@@ -126,7 +128,7 @@ def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeyp
     hardened = []
     monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: short if call[3] < 10 else 0.2)
     monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
-    monkeypatch.setattr(objectives.Online, "harden", lambda self: hardened.append(self))
+    monkeypatch.setattr(objectives.Online, "add_attack_steps", lambda self: hardened.append(self))
     quick(few, "robust", epochs=3, examples=Adversarial(ramp=ramp))
     assert len(hardened) == added
 
@@ -204,7 +206,7 @@ def test_every_way_to_optimise_learns(small_data, changes):
         ({"epoch": 3}, "epoch"),
         ({"channels": 0}, "channels"),
         ({"device": "gpu"}, "no device"),
-        ({"recipe": "dat", "threat": "l0:3"}, "FGSM works only in"),
+        ({"recipe": "dat", "threat": "l0:3"}, "FGSM does not work in"),
         ({"learning_rate": 1e20, "optimiser": "sgd"}, "diverged"),
     ],
 )

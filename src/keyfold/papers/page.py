@@ -1,6 +1,6 @@
 """A reproduction as one HTML file."""
 
-from keyfold.evaluation import pages
+from keyfold.evaluation.report import html
 from keyfold.papers.published import DATASETS
 from keyfold.papers.results import Reproduction
 
@@ -15,4 +15,4 @@ def render(report: Reproduction) -> str:
     """Return the page, with its pictures inside."""
     data = DATASETS[report.dataset].title if report.dataset else "other data"
     title = f"{report.paper.upper()} on {data}"
-    return pages.render("keyfold.papers", "reproduction.html", report=report, title=title, source=_PAPERS[report.paper])
+    return html.render("keyfold.papers", "reproduction.html", report=report, title=title, source=_PAPERS[report.paper])
