@@ -134,6 +134,6 @@ def test_a_success_too_thin_to_end_the_search_is_kept(monkeypatch):
         height = 0.01 - (images.mean((1, 2, 3)) - 0.6).abs()
         return torch.stack([torch.zeros_like(height), height], 1)
 
-    monkeypatch.setattr("keyfold.core.search.Search.slack", lambda *_: 1.0)
+    monkeypatch.setattr("keyfold.core.search.Search.margin_tolerance", lambda *_: 1.0)
     images = torch.full((2, *SHAPE), 0.495)
     assert kf.attack(bump, images, [0, 0], "linf:0.5", attacks.IFGSM(2, 0.1)).success.all()
