@@ -106,7 +106,7 @@ class Classifier(Ensemble):
         if not len(images):
             return Response(torch.zeros(0, dtype=torch.long), torch.zeros(0, self.class_count))
         if len(images) <= min(batch_size, _TOO_FEW_TO_PROBE):
-            # If the model fails, or its scores are not finite, the study below says why.
+            # If the model fails, or its scores are not finite, the probe below says why.
             with suppress(RuntimeError, ValueError, AssertionError), self.borrowed(fresh_seed(), self.threshold.device):
                 labels, scores = self.respond(images)
                 if scores is not None and scores.isfinite().all():

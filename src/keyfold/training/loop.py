@@ -24,10 +24,13 @@ from keyfold.training.optimiser import Optimiser
 from keyfold.training.recipe import Recipe
 from keyfold.training.validation import BestWeights, copy_into, held_out_accuracy
 
+# Validation waits for the end of an epoch, and for at least this many steps.
 _STEPS_BETWEEN_CHECKS = 100
+# Training runs at least this many times as long as writing its checkpoints takes.
 _WORK_PER_CHECKPOINT = 10
-_FEW_STEPS = 5
-_OVERFITTING_GAP = 0.15
+# An attack of fewer steps than this is overfitted if this share more of the images withstand it than withstand PGD-10.
+_FEW_STEPS, _OVERFITTING_GAP = 5, 0.15
+# On a GPU the budget rises in this many stairs, since each budget needs a CUDA graph of its own.
 _STAIRS = 16
 
 
@@ -54,6 +57,7 @@ def fit(name: str, part: nn.Module, objective: Objective, run: TrainingRun, seed
 
 @contextmanager
 def _only(part: nn.Module, model: nn.Module) -> Iterator[None]:
+    """Freeze all of `model` but `part` for the block."""
     trained = set(part.parameters())
     frozen = [weight for weight in model.parameters() if weight.requires_grad and weight not in trained]
     try:
@@ -85,12 +89,12 @@ class _Loop:
         self.best = BestWeights(self.weights, len(run.val)) if objective.threats and len(run.val) else None
 
     def _live(self) -> Tensors:
-        watched = self.best.state() if self.best else {}
+        """Return every tensor that a checkpoint must hold."""
         return nested(
             weights=self.weights,
             average=self.average,
             objective=self.objective.state(),
-            best=watched,
+            best=self.best.state() if self.best else {},
             optimiser=self.optimiser.state(),
         )
 
@@ -139,7 +143,6 @@ class _Loop:
 
     def _budget_share(self, phase: float) -> float:
         share = min(1.0, phase / self.objective.ramp) if self.objective.ramp else 1.0
-        # Each budget needs a recording of its own.
         return math.ceil(share * _STAIRS) / _STAIRS if self.recorded else share
 
     def _step(self, state: StepState, *tensors: Tensor) -> list[Tensor]:
@@ -173,17 +176,17 @@ class _Loop:
                 f"Held-out robust accuracy fell from {float(self.best.record):.0%} to {accuracy:.0%} in epoch {done}: "
                 "going back to the best weights, with a stronger attack."
             )
-            copy_into(self.weights, self.best.best)
-            copy_into(self.average, self.best.best)
+            copy_into(self.weights, self.best.weights)
+            copy_into(self.average, self.best.weights)
             torch._foreach_zero_(list(self.optimiser.state().values()))
             self.objective.add_attack_steps()
-        # Until it has met the whole budget, a network is merely easy prey for a longer attack.
+        # While the budget still rises, a longer attack does better in any case.
         elif done / self.epochs > self.objective.ramp and self._overfits_its_attack(accuracy):
-            note(f"After epoch {done} the network dodges its training attack: going on with a stronger one.")
+            note(f"After epoch {done} the network overfits its training attack: going on with a stronger one.")
             self.objective.add_attack_steps()
 
     def _overfits_its_attack(self, accuracy: float) -> bool:
-        """A network can learn to dodge a short attack before it has any robust accuracy to lose."""
+        """Catastrophic overfitting can begin before there is any robust accuracy to lose."""
         steps = int(self.objective.steps) if isinstance(self.objective, Online) else _FEW_STEPS
         return steps < _FEW_STEPS and self._accuracy(steps) > accuracy + _OVERFITTING_GAP
 
@@ -191,4 +194,4 @@ class _Loop:
         copy_into({name: self.weights[name] for name in self.average}, self.average)
         if self.best and self.best.worse(self._accuracy()):
             note("An earlier epoch did clearly better on held-out images, so its weights are kept.")
-            copy_into(self.weights, self.best.best)
+            copy_into(self.weights, self.best.weights)

@@ -23,13 +23,14 @@ from keyfold.threats import Norm, Threat
 from keyfold.training.batches import Batch, PerturbationMemory
 from keyfold.training.recipe import Adversarial
 
+# One step cannot both choose pixels and correct the choice.
 _SPARSE_STEPS = 2
-_TRADES_NOISE = 0.001
+_TRADES_NOISE = 0.001  # The deviation of the random start in the TRADES paper.
 
 
 @dataclass(frozen=True)
 class StepState:
-    """Where a step stands: the share of the budget that it may use, whether it is the first epoch, its randomness."""
+    """A step's share of the budget, whether it is in the first epoch, and its random generator."""
 
     share: float
     first_epoch: bool
@@ -61,7 +62,7 @@ class Objective:
         return {}
 
     def add_attack_steps(self) -> None:
-        """Make the examples stronger, after the model has learned to dodge them."""
+        """Make the examples stronger, after the model has overfitted them."""
 
 
 class Denoising(Objective):
@@ -115,8 +116,8 @@ class _TradesSearch(Search):
 class Online(Objective):
     """The loss on examples made against the model as it stands. Several threats share each batch equally.
 
-    A `strength` below 1 is the share of each batch that is attacked, and one above multiplies the budgets. A smaller
-    budget would be no trade: a tone curve that is fitted to it holds nothing of the full one.
+    A `strength` below 1 is the share of each batch that is attacked, and one above multiplies the budgets. Training
+    at a smaller budget would not do: a tone curve that is fitted to it gives no robustness at the full one.
     """
 
     def __init__(
@@ -132,12 +133,12 @@ class Online(Objective):
         self.settings, self.ramp, self.attacked = settings, settings.ramp, min(strength, 1)
         self.threats = [threat.scaled(max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
-        # Where a tone curve is flat, its slope hides what a pixel's jump would do. L∞ takes only the same signs.
         with open_oracle(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
             gradient = probed.traits.gradient
         if gradient == "none":
             raise ModelError(f"adversarial training cannot run, as {NO_GRADIENT}")
         paths = model.gradient_paths(None) if gradient == "own" else probed.victim.gradient_paths(None)
+        # A tone curve's flat parts hide what a pixel's jump would do. In L∞ both paths give the same signs.
         self.oracle.path = paths.get(THROUGH_THE_CURVE, next(iter(paths.values())))
         self.memories = [
             PerturbationMemory(count, model.shape, device) if settings.warm and isinstance(threat, Norm) else None
@@ -171,9 +172,8 @@ class Online(Objective):
     def _attack(self, batch: Batch, threat: Threat, memory: PerturbationMemory | None, state: StepState) -> Tensor:
         if not threat.radius:
             return batch.images
-        sparse = threat.sparse
         # Perturbations are remembered as a share of the budget, so that they grow with its ramp.
-        unit = 1.0 if sparse else threat.radius
+        unit = 1.0 if threat.sparse else threat.radius
         start = batch.images + memory.recall(batch) * unit if memory and not state.first_epoch else None
         if self.settings.trades and start is not None:
             # An image with no remembered perturbation would start where the divergence has no gradient.
@@ -183,8 +183,8 @@ class Online(Objective):
         )
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
-        size = None if sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
-        PGD(max(steps, _SPARSE_STEPS * sparse), size).run(search)
+        size = None if threat.sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
+        PGD(max(steps, _SPARSE_STEPS * threat.sparse), size).run(search)
         if memory:
             memory.store(batch, (search.best - batch.images) / unit)
         return threat.render(batch.images, search.best)

@@ -1,4 +1,4 @@
-"""SGD, AdamW and Muon behind one face, with a learning rate that follows the share of the run that is done.
+"""SGD, AdamW and Muon behind one interface, with a learning rate that follows the share of the run that is done.
 
 It calls PyTorch's functional optimisers: their classes import the compiler, which adds seconds to every run.
 """

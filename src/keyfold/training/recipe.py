@@ -21,8 +21,8 @@ _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
 # SGD adds its decay to the gradient, where momentum multiplies it. The others apply theirs to the weights.
 _DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
 _OWN_NETWORK_RATE = 0.1
-_FEWEST_STEPS = 600
-_MOST_EPOCHS = 60
+# A small data set gets more epochs, until it has this many steps for every four `passes`.
+_FEWEST_STEPS, _MOST_EPOCHS = 600, 60
 _EPOCHS_WITHOUT_OVERFITTING = 4
 
 

@@ -79,12 +79,12 @@ def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, c
     model.trained_on = torch.cat([data.train.hashes, data.val.hashes]).unique()
     run = TrainingRun(recipe, data.train, data.val, checkpoints)
     if isinstance(layout.filter, Autoencoder):
-        brief = replace(run, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
+        denoising = replace(run, recipe=recipe.but(epochs=layout.filter.epochs, learning_rate=0.01, optimiser="adam"))
         fit(
             "the filter",
             model.filter,
             Denoising(model.filter, layout.filter.noise),
-            brief,
+            denoising,
             derive_seed(seed, "filter"),
             device,
         )
@@ -131,7 +131,7 @@ def _on_cpu(module: nn.Module) -> Tensors:
 
 
 def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
-    """Return the job's network behind the filter and its lens, as the paper's equation 7 trains it."""
+    """Return the job's network behind the filter and its keyed transform, as the paper's equation 7 trains it."""
     layout = shared.run.recipe.layout
     with fork_rng(derive_seed(job.seed, "weights"), torch.device("cpu")):
         network = network_for(layout, job.channel, shared.architecture, shared.shape, shared.classes)

@@ -1,4 +1,4 @@
-"""Watches held-out accuracy under a many-step attack, since one-step training can collapse without warning."""
+"""Validation under a many-step attack, which shows the catastrophic overfitting of one-step training."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,13 @@ from keyfold.support.checkpoints import Tensors, nested
 from keyfold.threats import Threat
 
 _IMAGES = 256
+# Training has collapsed if robust accuracy falls below this share of its best.
 _COLLAPSE = 0.7
 
 
 def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat], steps: int = 10) -> float:
-    """Return the share of the first held-out images that `steps` of PGD break under none of `threats`."""
-    images, labels = held_out[:_IMAGES]
+    """Return the share of some held-out images that `steps` of PGD break under none of `threats`."""
+    images, labels = held_out.sample(_IMAGES)
     with open_oracle(model, images) as oracle:
         for threat in threats:
             result = run_adaptively(oracle.under(threat), images, Goal(labels), threat, PGD(steps), 0)
@@ -34,14 +35,14 @@ class BestWeights:
 
     def __init__(self, weights: Tensors, count: int) -> None:
         self.count = min(count, _IMAGES)
-        self.best = {name: tensor.clone() for name, tensor in weights.items()}
+        self.weights = {name: tensor.clone() for name, tensor in weights.items()}
         self.record = torch.tensor(-1.0)
 
     def offer(self, weights: Tensors, accuracy: float) -> None:
         """Keep `weights` if their accuracy is the best so far."""
         if accuracy >= self.record:
             self.record.fill_(accuracy)
-            copy_into(self.best, weights)
+            copy_into(self.weights, weights)
 
     def worse(self, accuracy: float) -> bool:
         """Tell whether `accuracy` is below the best by more than two standard errors."""
@@ -53,7 +54,7 @@ class BestWeights:
 
     def state(self) -> Tensors:
         """Return the live tensors that a checkpoint must hold."""
-        return nested(best=self.best) | {"record": self.record}
+        return nested(weights=self.weights) | {"record": self.record}
 
 
 def copy_into(live: dict[str, Tensor], values: dict[str, Tensor]) -> None:
