@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 import keyfold as kf
-from keyfold.models.opening import open_architecture, open_model
+from keyfold.models.architecture import open_architecture
+from keyfold.models.opening import open_model
 from keyfold.support.errors import ModelError
 
 

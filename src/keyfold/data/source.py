@@ -105,8 +105,8 @@ def listed(names: Sequence[object], limit: int = 5) -> str:
 
 
 @contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Turn whatever a parser raises on a bad file into a `DataError` that names the file and its expected `kind`."""
+def reading(path: Path, kind: str, failure: type[KeyfoldError] = DataError) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into a `failure` that names the file and its expected `kind`."""
     try:
         yield
     except KeyfoldError:
@@ -119,4 +119,4 @@ def reading(path: Path, kind: str) -> Iterator[None]:
                 reason = "it is a web page, perhaps from a failed download"
             elif start.startswith(b"version https://git-lfs"):
                 reason = "it is a Git LFS pointer; run `git lfs pull`"
-        raise DataError(f"cannot read {path} as {kind}: {reason}") from None
+        raise failure(f"cannot read {path} as {kind}: {reason}") from None

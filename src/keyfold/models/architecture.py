@@ -20,11 +20,12 @@ from keyfold.support.seeds import fork_rng
 from keyfold.training.starting_weights import PUBLISHED, weights_digest
 
 NETWORKS = "package.module:factory, file.py:factory, timm:NAME or hf:NAME"
+LIBRARIES = ("timm:", "hf:")
 
 
 def is_architecture(spec: str) -> bool:
     """Tell whether `spec` has the form of a factory, `timm:NAME` or `hf:NAME`."""
-    return spec.startswith(("timm:", "hf:")) or bool(factory.NAME.fullmatch(spec))
+    return spec.startswith(LIBRARIES) or bool(factory.NAME.fullmatch(spec))
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class NamedNetwork:
 
     @cached_property
     def starting_weights(self) -> str | None:
-        """What a bundle records of the weights that its networks start from."""
+        """What a bundle records of the weights that training starts from."""
         if self.weights:
             return weights_digest(read_weights(self.weights))
-        return PUBLISHED if self.pretrained and self.spec.startswith(("timm:", "hf:")) else None
+        return PUBLISHED if self.pretrained and self.spec.startswith(LIBRARIES) else None
 
     def __call__(self, shape: Shape, classes: int) -> nn.Module:
         model = self.wrap(self.find(shape, classes))
@@ -56,7 +57,7 @@ class NamedNetwork:
         return model.train()
 
     def find(self, shape: Shape | None = None, classes: int | None = None) -> Found:
-        """Make the bare network. Without `classes` it keeps the head that its weights have."""
+        """Make the network, without its normalisation. Without `classes` it keeps the head that its weights have."""
         source, _, name = self.spec.partition(":")
         published = self.pretrained and not self.weights
         if source == "timm":
@@ -66,7 +67,7 @@ class NamedNetwork:
         return factory.build(self.spec, shape, classes, self.weights)
 
     def wrap(self, found: Found) -> nn.Module:
-        """Put the normalisation, if there is any, in front of a bare network."""
+        """Put the normalisation, if there is any, in front of the network."""
         statistics = self.statistics or found.statistics
         return Standardised(found.network, *statistics) if statistics else found.network
 
@@ -85,7 +86,7 @@ def open_architecture(
     or from the published ones if `pretrained`, with a new head where the number of classes differs.
     """
     architecture = replace(named_architecture(spec, weights, mean, std), pretrained=pretrained)
-    if not spec.startswith(("timm:", "hf:")):
+    if not spec.startswith(LIBRARIES):
         factory.find(spec)
         return architecture, None
     with fork_rng(0, torch.device("cpu")):
@@ -95,7 +96,7 @@ def open_architecture(
 def named_architecture(
     spec: str, weights: PathLike | None, mean: Sequence[float] | None, std: Sequence[float] | None
 ) -> NamedNetwork:
-    """Return the network that `spec` names, having checked its options."""
+    """Return the network that `spec` names, after checking the options."""
     require(is_architecture(spec), f"{spec!r} names no network; give {NETWORKS}")
     file = None if weights is None else Path(weights).expanduser()
     if file and not file.is_file():

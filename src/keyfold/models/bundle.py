@@ -32,9 +32,7 @@ from keyfold.training.classifier import network_for
 from keyfold.training.starting_weights import UNKNOWN, starting_weights
 from keyfold.training.trainer import Arch
 
-__all__ = ["CHECKPOINTS", "MANIFEST", "BundleFolder", "check_vacant", "key_path", "load", "read_manifest", "save"]
-
-_HEADER_BYTES_A_TENSOR = 256
+_HEADER_BYTES_PER_TENSOR = 256  # An upper bound on a tensor's entry in a safetensors header, apart from its name.
 
 
 def key_path(bundle: PathLike) -> Path:
@@ -45,7 +43,7 @@ def key_path(bundle: PathLike) -> Path:
 
 
 class BundleFolder(OutputFolder):
-    """A bundle's folder. The manifest has a checksum and names the weights by digest, so it is its own record."""
+    """A bundle's folder. The manifest's checksums tell which files keyfold wrote, so no separate list is kept."""
 
     kind = "bundle"
 
@@ -123,9 +121,9 @@ def save(model: Classifier, path: PathLike, *, overwrite: bool = False) -> None:
 def _matching_key(folder: Path, manifest: Manifest, key: Key | PathLike | None) -> Key | None:
     if not manifest.recipe.layout.keyed:
         return None
-    if key is None and not key_path(folder).exists():
-        raise SecretError(f"{folder} needs its key: none was given, and there is no {key_path(folder)}")
     source = key_path(folder) if key is None else key
+    if key is None and not key_path(folder).exists():
+        raise SecretError(f"{folder} needs its key: none was given, and there is no {source}")
     found = as_key(source)
     if found.check != manifest.key_check:
         which = "this" if isinstance(source, Key) else str(source)
@@ -145,24 +143,24 @@ def _check_size(folder: Path, manifest: Manifest, architecture: Architecture) ->
             state = "truncated" if size < manifest.weights_bytes else "damaged"
             raise BundleError(f"{file} is {state}: it has {size:,} bytes in place of {manifest.weights_bytes:,}")
     layout.check_size(shape)
-    each: dict[str | None, int] = {}
+    sizes: dict[str | None, int] = {}
     for j, channel in enumerate(layout.channels):
-        if channel.arch not in each:
+        if channel.arch not in sizes:
             # A user's own code may not work without real tensors, so one such network is made.
-            imagined = torch.device("meta") if channel.arch or architecture.built_in else nullcontext()
-            with fork_rng(0, torch.device("cpu")), imagined:
+            allocation = torch.device("meta") if channel.arch or architecture.built_in else nullcontext()
+            with fork_rng(0, torch.device("cpu")), allocation:
                 network = network_for(layout, j, architecture, shape, len(manifest.classes))
-            each[channel.arch] = sum(weight.nbytes for weight in network.parameters())
-    if sum(channel.classifiers * each[channel.arch] for channel in layout.channels) > size:
+            sizes[channel.arch] = sum(weight.nbytes for weight in network.parameters())
+    if sum(channel.classifiers * sizes[channel.arch] for channel in layout.channels) > size:
         raise _misfit(folder, manifest)
 
 
 def _read_weights(folder: Path, manifest: Manifest, expected: Tensors) -> Tensors:
-    """Return the file's tensors, having read no more than ones like `expected` can take."""
+    """Return the file's tensors. It is read only if its size is that of the `expected` ones."""
     file = folder / manifest.weights
     with part_of_bundle(file) as (opened, size):
         header = int.from_bytes(opened.read(8), "little")
-        if header > sum(len(name.encode()) + _HEADER_BYTES_A_TENSOR for name in expected):
+        if header > sum(len(name.encode()) + _HEADER_BYTES_PER_TENSOR for name in expected):
             raise BundleError(f"{file} is not a safetensors file of this model")
         if size != 8 + header + sum(tensor.nbytes for tensor in expected.values()):
             raise _misfit(folder, manifest)
@@ -174,13 +172,10 @@ def _read_weights(folder: Path, manifest: Manifest, expected: Tensors) -> Tensor
         weights = safetensors.torch.load(content)
     except (SafetensorError, KeyError, RuntimeError, ValueError):
         raise BundleError(f"{file} is not a safetensors file") from None
-    if _forms(weights) != _forms(expected):
+    forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in one.items()} for one in (weights, expected)]
+    if forms[0] != forms[1]:
         raise _misfit(folder, manifest)
     return weights
-
-
-def _forms(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def _architectures(
@@ -191,7 +186,7 @@ def _architectures(
     if recorded in ARCHITECTURES:
         require(weights is None, f"{folder} is a bundle of a built-in network, so it takes no --weights")
         return architecture_for(recorded), architecture_for(recorded)
-    # What a bundle records is only ever shown. It would otherwise choose code to run, or a repository to fetch.
+    # The recorded name is never opened, or a bundle could choose code to run or a repository to fetch.
     if arch is None or (isinstance(arch, str) and recorded.startswith("timm:") and arch != recorded):
         spec = shlex.quote(recorded) if is_architecture(recorded) and recorded.isprintable() else "file.py:factory"
         raise BundleError(
@@ -199,9 +194,8 @@ def _architectures(
             f"opens by itself: if you trust it, pass it as arch, or add --arch {spec}"
         )
     if isinstance(arch, str):
-        named = replace(
-            named_architecture(arch, weights, None, None), statistics=saved_statistics(folder / manifest.weights)
-        )
+        statistics = saved_statistics(folder / manifest.weights)
+        named = replace(named_architecture(arch, weights, None, None), statistics=statistics)
         empty, start = architecture_for(replace(named, weights=None, pretrained=False)), architecture_for(named)
     else:
         require(weights is None, "weights need an arch that is a name, such as file.py:factory")

@@ -6,6 +6,7 @@ The probes and `_summary` are part of the bundle format.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -22,10 +23,10 @@ from keyfold.training import Classifier
 Part = Literal["network", "filter"]
 
 _PUBLIC = Key(bytes(32))  # Its numbers are the same on every machine and in every version of PyTorch.
-_PROBES = 8
-_SUMS = 16
-_DRAWS = 4
-_ROUNDING = 5e-3  # Of the outputs' size: far above float32's error, and above that of a filter on a GPU.
+_PROBES = 8  # The number of probe images.
+_SUMS = 16  # The numbers that are saved of each probe's output.
+_SEEDS = 4  # Runs with different seeds, since the user's code may be random.
+_ROUNDING = 5e-3  # Tolerance relative to the outputs' norm: above the rounding error of float32, also on a GPU.
 
 _Row = Annotated[tuple[FiniteFloat, ...], Field(min_length=_SUMS, max_length=_SUMS)]
 
@@ -55,24 +56,21 @@ def _summary(outputs: Tensor) -> Tensor:
     return nn.functional.pad(signed, (0, -signed.shape[1] % _SUMS)).view(len(signed), -1, _SUMS).sum(1)
 
 
+def _run(model: Classifier, name: Part, part: nn.Module, device: torch.device, seed: int) -> Tensor:
+    with blaming(f"cannot run the {name}"), model.borrowed(seed, device):
+        return _summary(part(_probes(model.shape).to(device)))
+
+
 def _own_parts(model: Classifier) -> dict[Part, Callable[[int], Tensor]]:
     """Return, for each part that is the user's code, a function from a seed to the summary of its outputs."""
-
-    def runner(name: Part, part: nn.Module, device: torch.device) -> Callable[[int], Tensor]:
-        def run(seed: int) -> Tensor:
-            with blaming(f"cannot run the {name}"), model.borrowed(seed, device):
-                return _summary(part(_probes(model.shape).to(device)))
-
-        return run
-
     layout = model.layout
     parts: dict[Part, Callable[[int], Tensor]] = {}
     own = [member for member, (j, _) in zip(model.members, layout.members, strict=True) if not layout.channels[j].arch]
     if own and not model.architecture.built_in:
         network = copy.deepcopy(own[0].get_submodule("network")).cpu().float().eval()
-        parts["network"] = runner("network", network, torch.device("cpu"))
+        parts["network"] = partial(_run, model, "network", network, torch.device("cpu"))
     if isinstance(layout.filter, Custom):
-        parts["filter"] = runner("filter", model.filter, model.threshold.device)
+        parts["filter"] = partial(_run, model, "filter", model.filter, model.threshold.device)
     return parts
 
 
@@ -80,19 +78,19 @@ def take_fingerprints(model: Classifier) -> dict[Part, Fingerprint]:
     """Return the fingerprint of each part of `model` that is the user's code."""
     taken = {}
     for name, run in _own_parts(model).items():
-        draws = torch.stack([run(seed) for seed in range(_DRAWS)])
-        size, spread = draws[0].norm(dim=1).mean(), (draws - draws[0]).norm(dim=2).max()
-        taken[name] = Fingerprint(outputs=draws[0].tolist(), tolerance=float(_ROUNDING * size + 2 * spread))
+        runs = torch.stack([run(seed) for seed in range(_SEEDS)])
+        size, variation = runs[0].norm(dim=1).mean(), (runs - runs[0]).norm(dim=2).max()
+        taken[name] = Fingerprint(outputs=runs[0].tolist(), tolerance=float(_ROUNDING * size + 2 * variation))
     return taken
 
 
-def check_fingerprints(model: Classifier, kept: dict[Part, Fingerprint], bundle: object) -> None:
+def check_fingerprints(model: Classifier, saved: dict[Part, Fingerprint], bundle: object) -> None:
     """Raise `BundleError` if the user's code in `model` does not compute what it did when `bundle` was saved."""
-    for name, run in _own_parts(model).items() if kept else ():
-        if name not in kept:
+    for name, run in _own_parts(model).items() if saved else ():
+        if name not in saved:
             continue
-        expected = torch.tensor(kept[name].outputs, dtype=torch.float64)
-        misses = (((run(seed) - expected).norm(dim=1) > kept[name].tolerance).sum() for seed in range(_DRAWS))
+        expected = torch.tensor(saved[name].outputs, dtype=torch.float64)
+        misses = (((run(seed) - expected).norm(dim=1) > saved[name].tolerance).sum() for seed in range(_SEEDS))
         # One probe may miss: in code that rounds or thresholds, another machine can tip a value over an edge.
         if all(count > 1 for count in misses):
             raise BundleError(

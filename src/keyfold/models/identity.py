@@ -1,4 +1,4 @@
-"""Digests that tell one piece of work from another, so that nothing resumes from, or is cached for, the wrong one."""
+"""Digests of the inputs of a computation, which name its checkpoints and cache entries."""
 
 import hashlib
 
@@ -27,7 +27,7 @@ def digest_of(*parts: object) -> str:
 
 
 def plan_digest(plan: Plan, device: torch.device) -> str:
-    """Return a digest of all that decides a plan's outcome. A user's own code counts by what it builds and returns."""
+    """Return a digest of all that decides a plan's outcome. A user's code enters by its layers and outputs."""
     data, layout = plan.data, plan.recipe.layout
     parts: list[object] = [plan.recipe.model_dump_json(), data.train.fingerprint, data.val.fingerprint, data.classes]
     probe = to_float(data.train.images[:4]).cpu()

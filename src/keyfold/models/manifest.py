@@ -22,9 +22,10 @@ FORMAT = 3
 MANIFEST = "manifest.json"
 CHECKPOINTS = ".checkpoints"
 
-_LARGEST_MANIFEST = 8 << 20
-_MOST_OBJECTS = 10_000
-_MOST_CLASSES = 100_000
+# Limits that bound the time and memory spent on a hostile manifest.
+_MAX_BYTES = 8 << 20
+_MAX_OBJECTS = 10_000
+_MAX_CLASSES = 100_000
 
 
 class Manifest(Spec):
@@ -33,7 +34,7 @@ class Manifest(Spec):
     format: Literal[1, 2, 3]
     keyfold: str
     recipe: Recipe
-    classes: tuple[str, ...] = Field(min_length=2, max_length=_MOST_CLASSES)
+    classes: tuple[str, ...] = Field(min_length=2, max_length=_MAX_CLASSES)
     preprocessing: Preprocessing
     key_check: str | None = Field(pattern="^[0-9a-f]{32}$")
     seeded: bool
@@ -80,12 +81,12 @@ def _fields_in(file: Path) -> dict[str, Any]:
         nonlocal objects, items
         objects += 1
         items += len(fields) + sum(len(value) for value in fields.values() if isinstance(value, list))
-        if objects > _MOST_OBJECTS or items > _MOST_CLASSES + _MOST_OBJECTS:
+        if objects > _MAX_OBJECTS or items > _MAX_CLASSES + _MAX_OBJECTS:
             raise BundleError(f"{file} describes more than any model holds: the bundle is damaged")
         return fields
 
     with part_of_bundle(file) as (opened, size):
-        if size > _LARGEST_MANIFEST:
+        if size > _MAX_BYTES:
             raise BundleError(f"{file} is larger than it can be: the bundle is damaged")
         try:
             fields = json.loads(opened.read(size), object_hook=counted)

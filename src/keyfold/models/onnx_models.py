@@ -15,9 +15,9 @@ from keyfold.core.victim import GradientPath, Response, Victim
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
 from keyfold.models.network import Standardise, Statistics
-from keyfold.models.onnx_outputs import OutputNames, choose_outputs, is_probability
+from keyfold.models.onnx_outputs import choose_outputs, is_probability
 from keyfold.nets.heads import blaming
-from keyfold.support.errors import DataError, ModelError, needs_extra
+from keyfold.support.errors import ModelError, needs_extra
 from keyfold.support.images import shape_text, to_uint8
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
@@ -61,15 +61,12 @@ class OnnxModel(Victim):
         self.batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
         self.channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
         self.sides = [sides[2], *sides[:2]] if self.channels_last else sides
-        self._outputs: OutputNames | None = None
+        self._outputs: dict[str, str] = {}
 
     @cached_property
     def _session(self) -> Any:
-        try:
-            with reading(self.path, "an ONNX model"):
-                return open_session(self._graph or self.path)
-        except DataError as error:
-            raise ModelError(str(error)) from None
+        with reading(self.path, "an ONNX model", ModelError):
+            return open_session(self._graph or self.path)
 
     def _with_weights(self) -> Any:
         """Return the graph as a protobuf message that holds the weights of its external-data files too."""
@@ -81,9 +78,8 @@ class OnnxModel(Victim):
 
     @cached_property
     def _gives_probability(self) -> bool:
-        """The graph tells a single probability from a single logit, which a few values cannot."""
-        assert self._outputs and self._outputs.scores
-        return is_probability(self._with_weights().graph, self._outputs.scores)
+        """Whether a single score is a probability. Its values cannot tell, since a logit may lie in [0, 1] too."""
+        return is_probability(self._with_weights().graph, self._outputs["scores"])
 
     @cached_property
     def _digest(self) -> str:
@@ -122,21 +118,20 @@ class OnnxModel(Victim):
         pixels = pixels.permute(0, 2, 3, 1) if self.channels_last else pixels
         array = np.ascontiguousarray(pixels.cpu().numpy(), _INPUTS.get(self.input_type))
         size = self.batch or len(array)
-        # A graph that was traced at one batch size takes no other, so the last batch is filled up.
+        # A graph that was traced at one batch size takes no other, so the last batch is padded.
         array = np.resize(array, (len(array) + -len(array) % size, *array.shape[1:])) if len(array) % size else array
         with blaming(f"{self.path} fails on images of {shape_text(images.shape[1:])} (C×H×W)"):
             feeds = [{self.input: part} for part in np.split(array, len(array) // size)]
             self._outputs = self._outputs or self._find_outputs(feeds[0])
-            names = {role: name for role, name in self._outputs._asdict().items() if name}
-            parts = [self._session.run(list(names.values()), feed) for feed in feeds]
+            parts = [self._session.run(list(self._outputs.values()), feed) for feed in feeds]
             joined = [np.concatenate(output)[: len(images)] for output in zip(*parts, strict=True)]
-        return {role: torch.from_numpy(output).to(images.device) for role, output in zip(names, joined, strict=True)}
+        return {role: torch.from_numpy(one).to(images.device) for role, one in zip(self._outputs, joined, strict=True)}
 
-    def _find_outputs(self, feed: dict[str, Any]) -> OutputNames:
+    def _find_outputs(self, feed: dict[str, Any]) -> dict[str, str]:
         names = [output.name for output in self._session.get_outputs()]
         arrays = dict(zip(names, self._session.run(names, feed), strict=True))
         outputs = choose_outputs(arrays, len(feed[self.input]))
-        if not any(outputs):
+        if not outputs:
             found = ", ".join(f"{name} of {shape_text(np.shape(one))}" for name, one in arrays.items())
             raise ModelError(f"{self.path} returns neither N×K scores nor N labels, but {found}")
         return outputs

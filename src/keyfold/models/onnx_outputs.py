@@ -1,7 +1,7 @@
 """Which outputs of an ONNX graph are its decision and its scores."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,15 +9,8 @@ _LAYERS = re.compile("Gemm|MatMul|Einsum|Conv|Pool|Reduce")
 _SQUASHING = re.compile("Sigmoid|Softmax|Exp$")
 
 
-class OutputNames(NamedTuple):
-    """The names of the outputs that hold the decision and the scores."""
-
-    labels: str | None
-    scores: str | None
-
-
-def choose_outputs(arrays: dict[str, Any], count: int) -> OutputNames:
-    """Choose among a graph's results for `count` images. The shapes that a graph declares may be missing."""
+def choose_outputs(arrays: dict[str, Any], count: int) -> dict[str, str]:
+    """Name the outputs that hold the `labels` and the `scores`, going by a graph's results for `count` images."""
     arrays = {name: one for name, one in arrays.items() if isinstance(one, np.ndarray) and one.shape[:1] == (count,)}
     labels = next((name for name, one in arrays.items() if one.dtype.kind in "iub" and one.size == count), None)
     # A feature map has several long axes. Beside a decision, a single number may be a confidence, and is no score.
@@ -25,11 +18,12 @@ def choose_outputs(arrays: dict[str, Any], count: int) -> OutputNames:
     allowed = (1,) if labels else (0, 1)
     scores = [name for name, one in arrays.items() if one.dtype.kind == "f" and len(sides[name]) in allowed]
     # N×K comes first, then N×1, then shapes such as N×K×1×1, then N.
-    return OutputNames(labels, min(scores, key=lambda name: (arrays[name].ndim != 2, not sides[name]), default=None))
+    best = min(scores, key=lambda name: (arrays[name].ndim != 2, not sides[name]), default=None)
+    return {role: name for role, name in (("labels", labels), ("scores", best)) if name}
 
 
 def is_probability(graph: Any, output: str) -> bool:
-    """Tell whether a sigmoid, or its like, lies between the last layer of `graph` and `output`."""
+    """Tell whether a sigmoid, softmax or exp lies between the last layer of `graph` and `output`."""
     wanted = {output}
     # ONNX lists a graph's nodes in the order in which they can run.
     for node in reversed(graph.node):

@@ -1,4 +1,4 @@
-"""From the way a user names a model to the model."""
+"""Open the model that a user names: a bundle, a factory, a library's network, an ONNX file or a server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,7 @@ from torch import Tensor
 from keyfold.core.victim import Model, Response, set_evaluation
 from keyfold.data import Preprocessing
 from keyfold.data.decoding import resized
-from keyfold.models.architecture import NETWORKS, is_architecture, named_architecture
-from keyfold.models.architecture import open_architecture as open_architecture
+from keyfold.models.architecture import LIBRARIES, NETWORKS, is_architecture, named_architecture
 from keyfold.models.bundle import load
 from keyfold.models.network import check_statistics
 from keyfold.models.onnx_models import OnnxModel
@@ -23,8 +22,6 @@ from keyfold.support.files import PathLike
 from keyfold.support.seeds import fork_rng
 from keyfold.training import Classifier
 from keyfold.training.classifier import predict_in_batches
-
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def open_model(
     keyfold server. `mean` and `std` hold one value or one a channel, for a network that expects
     `(images - mean) / std`. `size` is the side of the images that a `timm:` or `hf:` network is to take.
 
-    For a bundle, `weights` are those that its training started from; an audit's look-alikes start from them too.
+    For a bundle, `weights` are those that its training started from; an audit's surrogates start from them too.
     """
     if spec.lower().startswith(("http://", "https://")):
         _refuse("a URL", "names a running server", key=key, weights=weights, arch=arch, mean=mean, std=std)
@@ -72,9 +69,9 @@ def open_model(
         _refuse(spec, "is not a bundle", key=key, arch=arch)
         architecture = named_architecture(spec, weights, mean, std)
         sides = (size, size) if size else None
-        with fork_rng(0, _CPU):
+        with fork_rng(0, torch.device("cpu")):
             # A factory's `shape` includes the number of channels, which only the data can tell.
-            found = architecture.find((3, *sides) if sides and spec.startswith(("timm:", "hf:")) else None)
+            found = architecture.find((3, *sides) if sides and spec.startswith(LIBRARIES) else None)
         preprocessing = found.preprocessing and resized(found.preprocessing, sides)
         model = architecture.wrap(found).to(choose_device(device))
         set_evaluation(model)
@@ -105,6 +102,6 @@ def _check_size(model: str, preprocessing: Preprocessing, size: int | None) -> N
 
 
 def _refuse(spec: str, reason: str, **options: object) -> None:
-    """An option that is silently ignored would leave the user with another model than they think."""
+    """Refuse options that do not apply to this kind of model, rather than ignore them."""
     given = [f"--{name}" for name, value in options.items() if value is not None]
     require(not given, f"{spec} {reason}, so it takes no {' or '.join(given)}")

@@ -1,4 +1,4 @@
-"""What `keyfold serve` and its client say to each other."""
+"""The HTTP messages between `keyfold serve` and its client."""
 
 import os
 import re
@@ -18,7 +18,7 @@ TOKEN_VARIABLE = "KEYFOLD_TOKEN"
 
 
 class Metadata(BaseModel):
-    """What a client needs in order to ask. It tells nothing of the key, the weights or the recipe."""
+    """What a client needs to send queries. It tells nothing of the key, the weights or the recipe."""
 
     model: str = Field(description="Changes whenever the model may have changed.", max_length=200)
     classes: tuple[str, ...] = Field(min_length=2)

@@ -12,17 +12,8 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from keyfold.core.victim import GradientPath, Response, Victim
-from keyfold.models.protocol import (
-    METADATA,
-    PIXELS,
-    PREDICT,
-    TOKEN_VARIABLE,
-    Metadata,
-    Prediction,
-    Predictions,
-    Problem,
-    checked_token,
-)
+from keyfold.models import protocol
+from keyfold.models.protocol import METADATA, PREDICT, TOKEN_VARIABLE, Metadata, Prediction, Predictions, Problem
 from keyfold.support.errors import DataError, ModelError, SettingError, needs_extra
 from keyfold.support.images import REJECTED, shape_text, to_uint8
 from keyfold.support.progress import note
@@ -33,8 +24,8 @@ if TYPE_CHECKING:
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _TIMEOUT_SECONDS = 120
-_MOST_WAITING_SECONDS = 3600
-_PAUSES_AFTER_FAILURES = (0.1, 0.5, 2.0, 8.0)
+_MAX_WAITING_SECONDS = 3600  # How long one query may be held back by a rate limit.
+_PAUSES_AFTER_FAILURES = (0.1, 0.5, 2.0, 8.0)  # Seconds before each retry.
 _GATEWAY_FAILURES = (502, 504)
 
 
@@ -46,7 +37,7 @@ class RemoteModel(Victim):
     """Sends N×C×H×W images in [0, 1], rounded to 8 bits, to the server at `url`, and waits when it is told to.
 
     `identity` changes whenever the server's model may have. The token is read from `$KEYFOLD_TOKEN` in each process
-    that asks, and is never part of the object.
+    that sends queries, and is never part of the object.
     """
 
     eight_bit = True
@@ -54,10 +45,10 @@ class RemoteModel(Victim):
     def __init__(self, url: str) -> None:
         super().__init__()
         self.url = _base_of(url)
-        self._slowed = False
+        self._warned = False
         self.metadata = self._ask(METADATA, Metadata)
-        most_by_bytes = self.metadata.max_bytes // math.prod(self.metadata.preprocessing.shape)
-        self._batch_size = max(1, min(self.metadata.max_images, most_by_bytes))
+        fitting = self.metadata.max_bytes // math.prod(self.metadata.preprocessing.shape)
+        self._batch_size = max(1, min(self.metadata.max_images, fitting))
         self.identity, self.randomised = self.metadata.model, self.metadata.randomised
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +59,7 @@ class RemoteModel(Victim):
         with needs_extra("serve"):
             import httpx
 
-        token = checked_token()
+        token = protocol.checked_token()
         client = httpx.Client(
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=_TIMEOUT_SECONDS,
@@ -80,22 +71,21 @@ class RemoteModel(Victim):
 
     def respond(self, images: Tensor) -> Response:
         """Return the server's labels for N×C×H×W images, and its scores if it shows them."""
-        offer, shape = self.metadata, self.metadata.preprocessing.shape
+        shape = self.metadata.preprocessing.shape
         if images.shape[1:] != shape:
             raise DataError(f"{self.url} takes images of N×{shape_text(shape)}, not {shape_text(images.shape)}")
         answers = self._predict_in_batches(to_uint8(images.detach()).cpu())
         labels = torch.tensor([REJECTED if one.index is None else one.index for one in answers], dtype=torch.long)
-        if not offer.scores:
+        if not self.metadata.scores:
             return Response(labels.to(images.device), None)
-        scores = torch.tensor([one.scores for one in answers]).view(len(images), len(offer.classes))
+        scores = torch.tensor([one.scores for one in answers]).view(len(images), len(self.metadata.classes))
         return Response(labels.to(images.device), scores.to(images.device))
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the N×K scores, which carry no gradient."""
-        if not self.metadata.scores:
-            raise ModelError(f"{self.url} shows labels and no scores")
         scores = self.respond(images).scores
-        assert scores is not None
+        if scores is None:
+            raise ModelError(f"{self.url} shows labels and no scores")
         return scores
 
     def gradient_paths(self, threat: object) -> dict[str, GradientPath]:
@@ -125,16 +115,16 @@ class RemoteModel(Victim):
             raise ModelError(f"the predictions from {self.url} do not match the images or the classes")
         return reply.predictions
 
-    def _ask(self, route: str, kind: type[Reply], pixels: bytes | None = None) -> Reply:
+    def _ask(self, endpoint: str, kind: type[Reply], pixels: bytes | None = None) -> Reply:
         waited = 0.0
-        while (reply := self._send(route, pixels)).status_code in (429, 503):
+        while (reply := self._send(endpoint, pixels)).status_code in (429, 503):
             delay = reply.headers.get("Retry-After", "")
             pause = max(1.0, float(delay)) if delay.isdecimal() else 1.0
             waited += pause
-            if waited > _MOST_WAITING_SECONDS:
+            if waited > _MAX_WAITING_SECONDS:
                 raise ModelError(f"{self.url} would keep a query waiting for more than an hour: try again later")
-            if not self._slowed:
-                self._slowed = True
+            if not self._warned:
+                self._warned = True
                 note(f"{self.url} asks us to wait ({_reason(reply)}), so this goes at the pace that it allows.")
             time.sleep(pause)
         if reply.status_code == 401:
@@ -148,27 +138,27 @@ class RemoteModel(Victim):
         try:
             return kind.model_validate_json(reply.content)
         except ValidationError:
-            raise ModelError(f"{self.url} is not a keyfold server: {route} does not answer as one") from None
+            raise ModelError(f"{self.url} is not a keyfold server: {endpoint} does not answer as one") from None
 
     def _send(
-        self, route: str, pixels: bytes | None, pauses: tuple[float, ...] = _PAUSES_AFTER_FAILURES
+        self, endpoint: str, pixels: bytes | None, pauses: tuple[float, ...] = _PAUSES_AFTER_FAILURES
     ) -> "httpx.Response":
         client = self._client
         import httpx
 
         try:
             if pixels is None:
-                reply = client.get(self.url + route)
+                reply = client.get(self.url + endpoint)
             else:
-                reply = client.post(self.url + route, content=pixels, headers={"Content-Type": PIXELS})
+                reply = client.post(self.url + endpoint, content=pixels, headers={"Content-Type": protocol.PIXELS})
             if reply.status_code not in _GATEWAY_FAILURES or not pauses:
                 return reply
         except (httpx.RequestError, httpx.InvalidURL) as error:
             # If the first request finds no server, the address is probably wrong, and waiting would not help.
-            if not pauses or route == METADATA:
+            if not pauses or endpoint == METADATA:
                 raise ModelError(f"cannot reach {self.url}: {str(error) or type(error).__name__}") from None
         time.sleep(pauses[0])
-        return self._send(route, pixels, pauses[1:])
+        return self._send(endpoint, pixels, pauses[1:])
 
 
 def _base_of(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Training that goes on after an interruption, from checkpoints or in a bundle's folder."""
+"""Training that resumes after an interruption, from checkpoints or in a bundle's folder."""
 
 import os
 import secrets
@@ -9,8 +9,9 @@ import torch
 
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
-from keyfold.models.bundle import CHECKPOINTS, MANIFEST, BundleFolder, check_vacant, key_path, load, save
+from keyfold.models.bundle import BundleFolder, check_vacant, key_path, load, save
 from keyfold.models.identity import digest_of, plan_digest
+from keyfold.models.manifest import CHECKPOINTS, MANIFEST
 from keyfold.support.cache import mark_used, trim_cache
 from keyfold.support.checkpoints import Checkpoints, discard_checkpoints
 from keyfold.support.devices import Device, choose_device
@@ -24,7 +25,7 @@ from keyfold.training.trainer import Plan, run_training
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
-    """Raise `OutputError` if no training could be saved in `folder`. An unfinished one may own the model there."""
+    """Raise `OutputError` if no training could be saved in `folder`. A model from an interrupted save is allowed."""
     check_vacant(folder, overwrite=overwrite or os.path.lexists(folder / CHECKPOINTS))
 
 
@@ -41,8 +42,8 @@ def train_plan(
 ) -> Classifier:
     """Train `plan`, and save it as a bundle at `out` if that is given. `kf.train` and the command both end here.
 
-    With `out` or `checkpoints`, the same call goes on after an interruption. A keyed recipe with no `key` then uses
-    the one beside that folder, which is made if it is not there. Ending at chance is an error, unless `allow_chance`.
+    With `out` or `checkpoints`, the same call resumes after an interruption. A keyed recipe with no `key` then uses
+    the one beside that folder, which is made if it is not there. Chance accuracy is an error, unless `allow_chance`.
     """
     where, secret = choose_device(device), None if key is None else as_key(key)
     bundle = None if out is None else Path(out)
@@ -53,23 +54,23 @@ def train_plan(
         if generated := secret is None and plan.recipe.layout.keyed:
             secret = _key_beside(bundle or home) if home else Key.generate()
         work = home / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type) if home else None
-        kept = Checkpoints(work)
+        saved = Checkpoints(work)
         if bundle:
             # A run that was cut off while saving may find its own model there.
-            check_vacant(bundle, overwrite=overwrite or kept.read("saving") is not None)
+            check_vacant(bundle, overwrite=overwrite or saved.read("saving") is not None)
         if home and work and any(home.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
-        model = run_training(plan, secret, _kept_seed(kept, seed), where, kept)
+        model = run_training(plan, secret, _run_seed(saved, seed), where, saved)
         model.seeded, model.generated_key = seed is not None, secret if generated else None
         try:
             if not allow_chance:
                 check_learned(model, plan.data)
         except ModelError:
-            if home and work:  # The same call would otherwise go on from these weights.
+            if home and work:  # The same call would otherwise resume from these weights.
                 discard_checkpoints(home if bundle else work)
             raise
         if bundle:
-            kept.write("saving", {})
+            saved.write("saving", {})
             save(model, bundle, overwrite=True)
             discard_checkpoints(bundle / CHECKPOINTS)
     return model
@@ -85,7 +86,7 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
     with output.locked(private=True, wait=True):
         key = key if plan.recipe.layout.keyed else None
         # A poor surrogate is judged by the audit, and a paper's table shows a poor model as it is.
-        model = _kept_model(output, plan, key, device) or train_plan(
+        model = _cached_model(output, plan, key, device) or train_plan(
             plan, out=folder, key=key, seed=seed, device=device, overwrite=True, allow_chance=True
         )
         if home.parent == cache_home():
@@ -94,7 +95,7 @@ def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: 
     return model
 
 
-def _kept_model(output: BundleFolder, plan: Plan, key: Key | None, device: Device) -> Classifier | None:
+def _cached_model(output: BundleFolder, plan: Plan, key: Key | None, device: Device) -> Classifier | None:
     """Load the bundle in `output` if it is sound. If not, move aside the files there that keyfold did not write."""
     folder = output.path
     if (folder / MANIFEST).exists():
@@ -120,10 +121,10 @@ def _key_beside(folder: Path) -> Key:
     return Key.load(path)
 
 
-def _kept_seed(checkpoints: Checkpoints, seed: int | None) -> int:
-    """Return the caller's seed, or else a secret one that is the same when the run goes on."""
-    kept = checkpoints.read("seed")
-    if kept is None:
-        kept = {"seed": torch.tensor(fresh_seed())}
-        checkpoints.write("seed", kept)
-    return int(kept["seed"]) if seed is None else seed
+def _run_seed(checkpoints: Checkpoints, seed: int | None) -> int:
+    """Return the caller's seed, or else a secret one that is the same when the run resumes."""
+    saved = checkpoints.read("seed")
+    if saved is None:
+        saved = {"seed": torch.tensor(fresh_seed())}
+        checkpoints.write("seed", saved)
+    return int(saved["seed"]) if seed is None else seed

@@ -21,15 +21,15 @@ from keyfold.training import Adversarial, Classifier, Clean, Recipe
 from keyfold.training.recipe import usual_shift
 from keyfold.training.trainer import Plan, plan_training
 
-# Other people's models have no tone curve, and so their stand-ins have none.
-_STAND_IN = Recipe(name="robust", examples=Adversarial(step_size=0.5))
-_SKILL_IMAGES = 256
-_LEAST_SKILL = 0.7
+# The recipe of surrogates for a model that has none. It has no tone curve, since such models have none either.
+_DEFAULT_RECIPE = Recipe(name="robust", examples=Adversarial(step_size=0.5))
+_ACCURACY_IMAGES = 256  # Test images on which surrogates are compared with the model.
+_MIN_ACCURACY_RATIO = 0.7  # The best surrogate needs this share of the model's accuracy above chance.
 
 
 @dataclass(frozen=True)
 class Surrogates:
-    """Models of the same task: those most `alike` the audited one, and `plain` ones with no defence."""
+    """Models of the same task: `alike` ones trained as the audited model was, and `plain` ones with no defence."""
 
     alike: tuple[Model, ...]
     plain: tuple[Model, ...] = ()
@@ -39,7 +39,7 @@ class Surrogates:
 
 
 def lack_of_data(model: Model, data: Data) -> str | None:
-    """Say why `data` cannot train a fair surrogate, if it cannot. A weak one would flatter the model."""
+    """Say why `data` cannot train a fair surrogate, if it cannot. A weak one would overstate robustness."""
     count = len(data.train) + len(data.val)
     if len(data.train) < 2 or len(data.train.labels.unique()) < 2:
         return "there are no training images for surrogates: give the whole data set, or surrogates of your own"
@@ -49,15 +49,15 @@ def lack_of_data(model: Model, data: Data) -> str | None:
 
 
 def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | None:
-    """Say so if even the best surrogate knows the task far worse than the model, which would flatter it as well."""
-    images, labels = data.test.sample(_SKILL_IMAGES)
+    """Say so if even the best surrogate is far less accurate than the model, which would overstate robustness."""
+    images, labels = data.test.sample(_ACCURACY_IMAGES)
 
     def accuracy(one: Model) -> float:
         with open_oracle(one, images, tune=False, gradients=False) as oracle:
             return float(oracle.right_rate(to_float(images.to(oracle.device)), labels.to(oracle.device)).mean())
 
     own, best, chance = accuracy(model), max(map(accuracy, surrogates)), 1 / len(data.classes)
-    if best - chance >= _LEAST_SKILL * (own - chance):
+    if best - chance >= _MIN_ACCURACY_RATIO * (own - chance):
         return None
     return (
         f"the best surrogate gets only {best:.0%} of the images right, against the model's {own:.0%}: give more "
@@ -65,7 +65,7 @@ def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | Non
     )
 
 
-def _public(plan: Plan, role: str, number: int, device: torch.device) -> Classifier:
+def _train_public(plan: Plan, role: str, number: int, device: torch.device) -> Classifier:
     """Train with a key and a seed that anyone may know, and that no user's model has."""
     key = Key(hashlib.sha256(f"keyfold surrogate {number}".encode()).digest()) if plan.recipe.layout.keyed else None
     return trained_once(plan, cache_folder("surrogates"), key=key, seed=derive_seed(0, role, number), device=device)
@@ -78,27 +78,26 @@ def train_surrogates(
     if isinstance(model, Classifier):
         alike = plan_training(data, model.recipe, arch=model.architecture)
         plain = plan_training(data, "plain", arch=model.architecture)
-        plain = plan_training(
-            data, plain.recipe, arch=model.architecture, epochs=min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
-        )
+        epochs = min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
+        plain = plan_training(data, plain.recipe, arch=model.architecture, epochs=epochs)
     else:
-        alike = plan_training(data, _STAND_IN, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
+        alike = plan_training(data, _DEFAULT_RECIPE, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
         plain = plan_training(data, "plain")
     layout = alike.recipe.layout
-    counts = math.ceil(networks / len(layout.members)), math.ceil(networks / 2)
-    if isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout:
-        counts = counts[0], 0
+    alike_count = math.ceil(networks / len(layout.members))
+    undefended = isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout
+    counts = alike_count, 0 if undefended else math.ceil(networks / 2)
     note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")
     return Surrogates(
-        tuple(_public(alike, "surrogate", number, device) for number in range(counts[0])),
-        tuple(_public(plain, "surrogate", number, device) for number in range(counts[1])),
+        tuple(_train_public(alike, "surrogate", number, device) for number in range(counts[0])),
+        tuple(_train_public(plain, "surrogate", number, device) for number in range(counts[1])),
     )
 
 
 def train_control(model: Classifier, data: Data, device: torch.device) -> Classifier:
     """Return the model's own recipe, trained without a key."""
     plan = plan_training(data, model.recipe, arch=model.architecture, layout=model.layout.unkeyed())
-    control = _public(plan, "control", 0, device)
-    # It stands for a model whose seed is as secret as the audited one's.
+    control = _train_public(plan, "control", 0, device)
+    # The audit treats its seed as secret, like the audited model's.
     control.seeded = False
     return control

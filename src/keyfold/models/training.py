@@ -80,7 +80,7 @@ def train(
         weights: A file of weights to start from, for a network of your own that `arch` names.
         mean: What that network expects subtracted from the images.
         std: What it then expects them divided by.
-        checkpoints: A private folder from which the same call goes on after an interruption. A key that has to be
+        checkpoints: A private folder from which the same call resumes after an interruption. A key that has to be
             made is kept beside it, as `run.key` beside `run/`.
         allow_chance: Return even a model that has learned nothing, as a timing or a smoke test needs.
         changes: `channels=N` for N keyed channels, `tone=False` for no tone curve, or any field of `Recipe`, such as

@@ -10,33 +10,30 @@ from torch import Tensor, nn
 
 from keyfold.data.source import listed, reading
 from keyfold.nets.heads import HEADS, resize_head
-from keyfold.support.errors import DataError, ModelError
+from keyfold.support.errors import ModelError
 from keyfold.support.images import shape_text
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_NESTS = ("state_dict", "model_state_dict", "model", "net")  # where training scripts put the weights in a checkpoint
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")  # Where checkpoints usually hold the weights.
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Return the tensors of a file by name. Nothing in it is run."""
-    try:
-        with reading(path, "weights"):
-            if path.suffix.lower() == ".safetensors":
-                return safetensors.torch.load_file(path)
-            try:
-                saved = torch.load(path, map_location="cpu", weights_only=True)
-            except (pickle.UnpicklingError, RuntimeError):  # PyTorch's own message suggests loading it unrestricted.
-                raise ValueError(
-                    "it is damaged, or holds Python objects, which are never loaded; "
-                    "save it with torch.save(model.state_dict(), path)"
-                ) from None
-            while isinstance(saved, Mapping) and (nests := [n for n in _NESTS if isinstance(saved.get(n), Mapping)]):
-                saved = saved[nests[0]]
-            if not (isinstance(saved, Mapping) and all(isinstance(name, str) for name in saved)):
-                raise ValueError("it holds no state dict")
-            return {name: value for name, value in saved.items() if isinstance(value, Tensor)}
-    except DataError as error:
-        raise ModelError(str(error)) from None
+    with reading(path, "weights", ModelError):
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError):  # PyTorch's own message suggests loading it unrestricted.
+            raise ValueError(
+                "it is damaged, or holds Python objects, which are never loaded; "
+                "save it with torch.save(model.state_dict(), path)"
+            ) from None
+        while isinstance(saved, Mapping) and (keys := [k for k in _STATE_KEYS if isinstance(saved.get(k), Mapping)]):
+            saved = saved[keys[0]]
+        if not (isinstance(saved, Mapping) and all(isinstance(name, str) for name in saved)):
+            raise ValueError("it holds no state dict")
+        return {name: value for name, value in saved.items() if isinstance(value, Tensor)}
 
 
 def _unwrapped(weights: dict[str, Tensor], wanted: set[str]) -> dict[str, Tensor]:

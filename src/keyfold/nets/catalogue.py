@@ -19,8 +19,6 @@ from keyfold.nets.tiled import tiled
 from keyfold.support.errors import ModelError, SettingError, no_such
 from keyfold.support.seeds import fork_rng
 
-__all__ = ["ARCHITECTURES", "Architecture", "Shape", "architecture_for", "build_network"]
-
 Factory = Callable[..., nn.Module]
 """Makes a network, from no arguments or from the images' shape (C, H, W) and the number of classes."""
 
@@ -55,7 +53,7 @@ class Architecture:
     name: str
     source: Factory
     outputs: Outputs = "logits"
-    """What its networks return. Training takes the logits behind anything else."""
+    """What its networks return. For training, probabilities are turned back into logits."""
 
     @property
     def built_in(self) -> bool:
@@ -79,7 +77,7 @@ def architecture_for(arch: "str | Factory | Architecture") -> Architecture:
 
 
 class _Logits(nn.Module):
-    """A user's network, whatever it wraps its logits in."""
+    """Returns the logits of a user's network, which may give a tuple, a dict or probabilities."""
 
     def __init__(self, inner: nn.Module, outputs: Outputs) -> None:
         super().__init__()

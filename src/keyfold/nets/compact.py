@@ -4,7 +4,7 @@ from torch import nn
 
 from keyfold.nets.layers import Centre, Shape, normed_conv
 
-_LARGEST_MAP = 8
+_LARGEST_MAP = 8  # The longest side of the feature map that the dense head takes.
 
 
 def compact(shape: Shape, classes: int, *, width: int, depth: int) -> nn.Module:

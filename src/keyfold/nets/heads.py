@@ -16,7 +16,7 @@ HEADS = (nn.Linear, nn.Conv2d)
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Turn whatever another's code raises into a `ModelError` that starts with `what`."""
+    """Turn whatever a user's or a library's code raises into a `ModelError` that starts with `what`."""
     try:
         yield
     except KeyfoldError:

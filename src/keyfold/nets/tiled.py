@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from keyfold.nets.layers import Centre, Shape
 
-_LARGEST_MAP = 4
+_LARGEST_MAP = 4  # The longest side of the feature map that the dense head takes.
 
 
 class _Tiles(nn.Module):
-    """Stacks each 2×2 tile as planes. A strided first convolution sees as much, but its backward pass is far slower."""
+    """Moves each 2×2 tile into channels. A strided convolution would do, but its backward pass is far slower."""
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
@@ -18,7 +18,7 @@ class _Tiles(nn.Module):
 
 
 class _Flatten(nn.Module):
-    """Flattens maps in the order in which they lie in memory."""
+    """Flattens channels-last feature maps without a copy."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.movedim(1, -1).flatten(1)
