@@ -3,6 +3,7 @@
 Images are N×C×H×W floats in [0, 1], or uint8. Start with `load_data`, `train`, `attack` and `audit`.
 """
 
+import ast
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -41,38 +42,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-# Names are imported on first use, so that `keyfold --help` does not wait for PyTorch.
-_HOMES = {
-    "attacks.run": ("AttackResult", "attack"),
-    "support.errors": ("KeyfoldError",),
-    "support.images": ("REJECTED",),
-    "support.progress": ("show_progress",),
-    "threats": ("L0", "L2", "Linf", "Threat"),
-    "core.victim": ("GradientPath", "Response", "SurrogateFront", "Victim"),
-    "attacks.stage": ("Stage",),
-    "data": ("Data", "load_data", "load_test"),
-    "defence": ("Key",),
-    "evaluation.auditor": ("audit",),
-    "evaluation.report": ("Report",),
-    "models.bundle": ("load", "save"),
-    "models.architecture": ("open_architecture",),
-    "models.opening": ("open_model",),
-    "models.training": ("train",),
-    "training": ("Classifier", "Recipe"),
-    "distributed": ("cluster",),
-}
-_PACKAGES = ("attacks", "defence", "training")
-
+# The imports above are the public API. Each is read from this file and carried out on first use,
+# so that `keyfold --help` does not wait for PyTorch.
 if not TYPE_CHECKING:
-    __all__ = [*_PACKAGES, *(name for names in _HOMES.values() for name in names)]
+    _imports = [node for node in ast.walk(ast.parse(__loader__.get_source(__name__))) if type(node) is ast.ImportFrom]
+    _MODULES = {alias.asname: node.module for node in _imports for alias in node.names if alias.asname}
+    __all__ = list(_MODULES)
 
     def __getattr__(name: str) -> Any:
-        if name in _PACKAGES:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'keyfold' has no attribute '{name}'")
+        if _MODULES[name] == __name__:
             return importlib.import_module(f"keyfold.{name}")
-        for home, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"keyfold.{home}"), name)
-        raise AttributeError(f"module 'keyfold' has no attribute '{name}'")
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -8,7 +8,7 @@ from keyfold import __version__
 from keyfold.cli import attack, audit, demo, export, keygen, predict, reproduce, serve, train
 from keyfold.cli.failures import reporting_failures
 
-# Typer's own tracebacks print local variables, among which there can be a key.
+# Typer's own tracebacks print local variables, which can hold a key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 for command in (
@@ -22,7 +22,7 @@ for command in (
     reproduce.reproduce,
     keygen.keygen,
 ):
-    # Typer itself would end in silence after Ctrl-C or a closed pipe.
+    # Typer itself would exit without a message after Ctrl-C or a closed pipe.
     app.command()(reporting_failures()(command))
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
+import keyfold as kf
 from keyfold.cli import options
 from keyfold.cli.audit import load_for
 from keyfold.cli.predict import as_text
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 _METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, onepixel, square, sparse-rs, rays or hopskipjump"
 
 
-def _field(help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="The method's settings", show_default=False)
+def _setting(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="The method's settings")
 
 
 def attack(
@@ -38,23 +39,23 @@ def attack(
     key: options.KeyFile = None,
     seed: Annotated[int, Option(help="The attack's seed.")] = 0,
     device: options.Device = None,
-    steps: Annotated[int | None, _field("Steps, or OnePixel's generations.")] = None,
-    step_size: Annotated[float | None, _field("The length of a step.")] = None,
-    restarts: Annotated[int | None, _field("Runs from random starts, in all.")] = None,
-    queries: Annotated[int | None, _field("The most queries that an image may cost.")] = None,
-    loss: Annotated[str | None, _field("ce, margin or dlr.")] = None,
-    momentum: Annotated[float | None, _field("The share of PGD's past direction that is kept.")] = None,
-    random_start: Annotated[bool | None, _field("Start PGD at random.", "--random-start/--no-random-start")] = None,
-    candidates: Annotated[int | None, _field("How many wrong classes APGD, FAB or DeepFool tries.")] = None,
-    overshoot: Annotated[float | None, _field("The share by which DeepFool stretches a step.")] = None,
-    searches: Annotated[int | None, _field("How many constants C&W tries.")] = None,
-    confidence: Annotated[float | None, _field("By how many logits a C&W example must win.")] = None,
+    steps: Annotated[int | None, _setting("Steps, or OnePixel's generations.")] = None,
+    step_size: Annotated[float | None, _setting("The length of a step.")] = None,
+    restarts: Annotated[int | None, _setting("The total number of runs from random starts.")] = None,
+    queries: Annotated[int | None, _setting("The most queries that an image may cost.")] = None,
+    loss: Annotated[str | None, _setting("ce, margin or dlr.")] = None,
+    momentum: Annotated[float | None, _setting("The share of PGD's past direction that is kept.")] = None,
+    random_start: Annotated[bool | None, _setting("Start PGD at random.", "--random-start/--no-random-start")] = None,
+    candidates: Annotated[int | None, _setting("How many wrong classes APGD, FAB or DeepFool tries.")] = None,
+    overshoot: Annotated[float | None, _setting("The share by which DeepFool stretches a step.")] = None,
+    searches: Annotated[int | None, _setting("How many constants C&W tries.")] = None,
+    confidence: Annotated[float | None, _setting("By how many logits a C&W example must win.")] = None,
     abort_early: Annotated[
-        bool | None, _field("End a C&W solve that stalls.", "--abort-early/--no-abort-early")
+        bool | None, _setting("End a C&W solve that stalls.", "--abort-early/--no-abort-early")
     ] = None,
-    population: Annotated[int | None, _field("OnePixel's population.")] = None,
-    labels_only: Annotated[bool | None, _field("Hide the scores from OnePixel.", "--labels-only")] = None,
-    give_up: Annotated[bool | None, _field("Leave an image that is out of reach.", "--give-up/--no-give-up")] = None,
+    population: Annotated[int | None, _setting("OnePixel's population.")] = None,
+    labels_only: Annotated[bool | None, _setting("Hide the scores from OnePixel.", "--labels-only")] = None,
+    give_up: Annotated[bool | None, _setting("Stop early on hopeless images.", "--give-up/--no-give-up")] = None,
     arch: options.ArchAgain = None,
     weights: options.Weights = None,
     mean: options.Mean = None,
@@ -66,19 +67,15 @@ def attack(
     from keyfold.data.inputs import check_outside, check_outside_images
     from keyfold.evaluation.examples import PICTURE, TABLE, ExamplesFolder, make_examples
     from keyfold.evaluation.model_info import prepare_audit
-    from keyfold.models.opening import open_model
     from keyfold.support.devices import choose_device
-    from keyfold.support.progress import show_progress
     from keyfold.threats import parse_threat
-    from keyfold.training import Classifier
 
     choose_device(device)
     (output := ExamplesFolder(out)).check()
     check_outside([out], [data, model, weights])
-    with show_progress():
-        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        opened = open_model(model, key=key, weights=weights, arch=arch, size=size, device=device, **moments)
-        own = opened.model.recipe.threats if isinstance(opened.model, Classifier) else ()
+    with kf.show_progress():
+        opened = kf.open_model(model, key=key, weights=weights, arch=arch, mean=mean, std=std, size=size, device=device)
+        own = opened.model.recipe.threats if isinstance(opened.model, kf.Classifier) else ()
         wanted = threats or own
         require(len(wanted) == 1, "an attack works in one threat: give --threat once, such as --threat linf:8/255")
         threat = parse_threat(wanted[0])
@@ -87,13 +84,13 @@ def attack(
         check_fit(chosen, threat, Access.GRADIENTS, targeted=target is not None)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
-        subject = prepare_audit(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
-        classes = subject.data.classes
-        threat.check_shape(subject.data.test.images.shape[1:])
-        aim = None if target is None else _class_index(target, classes)
-        # Examples made with a key tell something about it.
-        with output.claim(private=subject.keyed):
-            examples = make_examples(opened.model, subject.data.test, classes, threat, chosen, target=aim, seed=seed)
+        info = prepare_audit(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
+        classes = info.data.classes
+        threat.check_shape(info.data.test.images.shape[1:])
+        goal = None if target is None else _class_index(target, classes)
+        # Examples made with a key reveal something about the key.
+        with output.claim(private=info.keyed):
+            examples = make_examples(opened.model, info.data.test, classes, threat, chosen, target=goal, seed=seed)
             examples.save(output, as_text, loaded.preprocessing)
     names = dict.fromkeys([chosen.name, *(one.method for one in examples.outcomes)])
     print(f"{', then '.join(names)} in {threat}: {_summary(examples.outcomes)}")

@@ -4,18 +4,20 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
+import keyfold as kf
 from keyfold.cli import options
 from keyfold.cli.predict import tolerate_any_text
+from keyfold.support.errors import require
 
 if TYPE_CHECKING:
-    from keyfold.evaluation.report import Report
     from keyfold.models.opening import Opened
 
 
 def audit(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help=options.MODEL_HELP, show_default=False)],
+    context: Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help=options.MODEL_HELP)],
     data: options.DataArgument,
     out: Annotated[Path, Option(help="The folder for report.html and report.json.")] = Path("audit"),
     threats: options.Threats = None,
@@ -47,45 +49,38 @@ def audit(
 ) -> None:
     """Measure how much accuracy survives each attacker, for one model or several side by side."""
     from keyfold.data.inputs import check_outside, check_outside_images
-    from keyfold.distributed import cluster
-    from keyfold.evaluation import auditor
     from keyfold.evaluation.efforts import attackers_named, effort_named
     from keyfold.evaluation.report import UNFINISHED, ReportFolder
     from keyfold.models.identity import digest_of
-    from keyfold.models.opening import open_model
     from keyfold.support.checkpoints import discard_checkpoints
     from keyfold.support.devices import choose_device
-    from keyfold.support.errors import require
-    from keyfold.support.progress import show_progress
     from keyfold.threats import budgeted
-    from keyfold.training import Classifier
 
     settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
     threat = threats and budgeted(threats)
     choose_device(device)
     (output := ReportFolder(out)).check()
     check_outside([out], [data, weights, *models, *(surrogates or ())])
-    with show_progress(), cluster(ray, device):
-        given: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std), "size": size}
-        opened = [open_model(spec, key=key, weights=weights, arch=arch, device=device, **given) for spec in models]
+    with kf.show_progress(), kf.cluster(ray, device):
+        opened = [kf.open_model(spec, **options.given_for(kf.open_model, context)) for spec in models]
         distinct = len({one.name for one in opened}) == len(opened)
         named = {one.name if distinct else spec: one.model for spec, one in zip(models, opened, strict=True)}
         inputs = {one.preprocessing for one in opened if one.preprocessing}
         require(len(inputs) <= 1, "these models take different images, so audit them one at a time")
         orders = {one.classes for one in opened if one.classes}
         require(len(orders) <= 1, "these models have different classes, so audit them one at a time")
-        bundles = [one.model for one in opened if isinstance(one.model, Classifier)]
+        bundles = [one.model for one in opened if isinstance(one.model, kf.Classifier)]
         require(threat or bundles, "this model states no threat of its own: give one, such as --threat linf:8/255")
         keyed = any(bundle.layout.keyed for bundle in bundles)
         require(keyed or not control, "--control needs a keyed bundle, whose recipe it trains without a key")
-        others = [open_model(spec, size=size, device=device).model for spec in surrogates or ()]
+        others = [kf.open_model(spec, size=size, device=device).model for spec in surrogates or ()]
         loaded = load_for(opened, data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
         with output.claim():
             (out / UNFINISHED).mkdir(mode=0o700, exist_ok=True)
-            # Each command has its own place, so that finishing one leaves an interrupted other as it is.
+            # Checkpoints are kept by command line, so that finishing this audit spares those of an interrupted one.
             kept = out / UNFINISHED / digest_of(models, data, threat, settings, limit, seed)
-            report = auditor.audit(
+            report = kf.audit(
                 named,
                 loaded,
                 threat or None,
@@ -102,30 +97,29 @@ def audit(
             discard_checkpoints(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
     show(report, out)
     if fail_under is not None:
-        _gate(report.everyone[: len(named)], fail_under, settings["attackers"] if attackers else ())
+        _enforce_fail_under(report.everyone[: len(named)], fail_under, settings["attackers"] if attackers else ())
 
 
-def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelled: bool) -> Any:
+def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelled: bool) -> "kf.Data":
     """Read `source` as the models take it, leaving out of the test split what any of them was trained on."""
     import torch
 
-    from keyfold.data import load_data, load_test, read_images
+    from keyfold.data import read_images
     from keyfold.evaluation.model_info import unlabelled_data
-    from keyfold.training import Classifier
 
     preprocessing = next((one.preprocessing for one in opened if one.preprocessing), None)
     classes = next((one.classes for one in opened if one.classes), None)
-    seen = [one.model.trained_on for one in opened if isinstance(one.model, Classifier)]
+    seen = [one.model.trained_on for one in opened if isinstance(one.model, kf.Classifier)]
     if unlabelled:
         paths, images = read_images([source], preprocessing, size=size)
         return unlabelled_data(images, classes or (), preprocessing, tuple(map(str, paths)))
-    read = load_data if seen else load_test
+    read = kf.load_data if seen else kf.load_test
     return read(
         source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None
     )
 
 
-def show(report: "Report", out: Path) -> None:
+def show(report: "kf.Report", out: Path) -> None:
     """Print a report's table and findings."""
     from rich.console import Console
 
@@ -144,8 +138,11 @@ def show(report: "Report", out: Path) -> None:
     console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
 
 
-def _gate(reports: list["Report"], least: float, named: tuple[str, ...]) -> None:
-    """Fail a low figure, and a missing one: an attacker that was `named`, or else both of the strongest."""
+def _enforce_fail_under(reports: list["kf.Report"], least: float, named: tuple[str, ...]) -> None:
+    """Exit with status 1 if a figure is below `least` or missing.
+
+    Every attacker that the user `named` must have run. If none was named, one of the two strongest must have.
+    """
     for report in reports:
         strongest = ("white_box", "without_key")
         needed = named or (strongest if set(strongest) <= set(report.not_run) else ())

@@ -1,11 +1,14 @@
 """Reads KDA's blocks and DAT's attacks from options written as `name` or `name:field=value,field=value`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from keyfold.defence import Layout
 from keyfold.support.errors import require
 from keyfold.training import Diverse, Recipe
+
+_EXAMPLE_FIELDS = {"count", "threat", "targeted"}  # Any other field is a setting of the attack method.
 
 
 def settings_in(text: str) -> dict[str, Any]:
@@ -33,22 +36,22 @@ def _given(**options: Any) -> dict[str, Any]:
 def with_blocks(
     layout: Layout,
     *,
-    channels: int | None,
-    classifiers: int | None,
-    filter: str | None,
-    transforms: list[str] | None,
-    scramblers: list[str] | None,
-    select: int | None,
-    fresh: bool,
-    aggregation: str | None,
-    reject: float | None,
-    noise: float | None,
+    channels: int | None = None,
+    classifiers: int | None = None,
+    filter: str | None = None,
+    transforms: Sequence[str] = (),
+    scramblers: Sequence[str] = (),
+    select: int | None = None,
+    fresh: bool = False,
+    aggregation: str | None = None,
+    reject: float | None = None,
+    noise: float | None = None,
 ) -> Layout:
     """Return `layout` with the blocks that were asked for. Channels take the transforms and scramblers in turn."""
     require(select or not fresh, "--fresh needs --select, the number of classifiers to draw for each image")
     own = layout.channels
     if channels or transforms or scramblers:
-        own = Layout.kda(channels or max(len(own), len(transforms or ()), len(scramblers or ()))).channels
+        own = Layout.kda(channels or max(len(own), len(transforms), len(scramblers))).channels
     changed = []
     for index, channel in enumerate(own):
         channel = channel.but(**_given(classifiers=classifiers))
@@ -72,8 +75,6 @@ def with_examples(recipe: Recipe, attacks: list[str] | None, local: list[str] | 
     require(isinstance(recipe.examples, Diverse), "--examples and --local belong to --recipe dat")
     listed: list[dict[str, Any]] = []
     for settings in map(_block, attacks or []):
-        fields: dict[str, Any] = {
-            name: settings.pop(name) for name in ("count", "threat", "targeted") if name in settings
-        }
+        fields = {name: settings.pop(name) for name in _EXAMPLE_FIELDS if name in settings}
         listed.append({"method": settings.pop("kind"), **fields, "settings": settings})
     return recipe.but(examples=recipe.examples.but(**_given(attacks=listed or None, local=local)))

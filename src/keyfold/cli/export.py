@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+import keyfold as kf
 from keyfold.cli import options
 
 
 def export(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.", show_default=False)],
+    model: options.BundleArgument,
     out: Annotated[Path, Option(help="The ONNX file.")] = Path("model.onnx"),
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
     key: options.KeyFile = None,
@@ -18,11 +19,10 @@ def export(
     """Write the model as an ONNX file, checked against PyTorch. The file contains the secret."""
     from keyfold.data.inputs import check_outside
     from keyfold.models.bundle import key_path
-    from keyfold.models.opening import open_bundle
     from keyfold.serving.export import export_onnx
 
     check_outside([out], [model, key or key_path(model)])
-    classifier = open_bundle(model, key=key, arch=arch, device="cpu")
+    classifier = kf.load(model, key, arch=arch, device="cpu")
     export_onnx(classifier, out, overwrite=overwrite)
     held = "the weights and the masks made from the key" if classifier.layout.keyed else "the weights"
     print(f"Wrote {out}, which only you can read (mode 0600).")

@@ -12,7 +12,7 @@ from keyfold.support.errors import KeyfoldError
 # A shell reports 128 plus the number of the signal: SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
-# PyTorch on the CPU, cuDNN, cuBLAS and onnxruntime raise no error of a type of its own.
+# When PyTorch on the CPU, cuDNN, cuBLAS or onnxruntime runs out of memory, only the message says so.
 _FAILED_ALLOCATION = re.compile(
     "out of memory|(can't|cannot|failed to) allocate memory|not enough memory:|bad_alloc|alloc_failed", re.IGNORECASE
 )
@@ -45,7 +45,7 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     if isinstance(error, BrokenPipeError):
         return "cannot write the output: the pipe was closed", _PIPE_CLOSED
     for cause in causes:
-        if _is_out_of_memory(cause):
+        if isinstance(cause, MemoryError) or _FAILED_ALLOCATION.search(str(cause)):
             where = " on the GPU" if re.search("CUDA|CUDNN|CUBLAS|MPS|XPU", str(cause)) else ""
             return f"out of memory{where}: use a smaller --size, network or batch size, or fewer images", _FAILED
     if isinstance(error, KeyfoldError):
@@ -53,10 +53,6 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"cannot write {error.filename or 'the output'}: {error.strerror}", _FAILED
     return None
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_FAILED_ALLOCATION.search(str(error)))
 
 
 def _flush_or_drop_stdout() -> None:

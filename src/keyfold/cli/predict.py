@@ -10,7 +10,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import keyfold as kf
 from keyfold.cli import options
+from keyfold.support.errors import require
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -29,7 +31,7 @@ def tolerate_any_text(encoding: str | None = None) -> None:
 
 def predict(
     model: options.ModelArgument,
-    images: Annotated[list[Path], Argument(help="Image files, and folders of them.", show_default=False)],
+    images: Annotated[list[Path], Argument(help="Image files, and folders of them.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     size: options.Size = None,
@@ -42,15 +44,10 @@ def predict(
 ) -> None:
     """Classify image files."""
     from keyfold.data import read_images
-    from keyfold.models.opening import open_model
-    from keyfold.support.errors import require
-    from keyfold.support.images import REJECTED
-    from keyfold.support.progress import show_progress
 
     require(not (as_json and as_csv), "choose one of --json and --csv")
-    with show_progress():
-        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        opened = open_model(model, key=key, weights=weights, arch=arch, size=size, device=device, **moments)
+    with kf.show_progress():
+        opened = kf.open_model(model, key=key, weights=weights, arch=arch, mean=mean, std=std, size=size, device=device)
         paths, pixels = read_images(images, opened.preprocessing, size=size)
         labels, scores = opened.predict(pixels)
     names = dict(enumerate(opened.classes or ()))
@@ -58,8 +55,8 @@ def predict(
     rows = [
         {
             "path": str(path).encode(errors="replace").decode(),
-            "label": None if label == REJECTED else names.get(label, str(label)),
-            "index": None if label == REJECTED else label,
+            "label": None if label == kf.REJECTED else names.get(label, str(label)),
+            "index": None if label == kf.REJECTED else label,
             "confidence": confidence and round(confidence, 4),
         }
         for path, label, confidence in zip(paths, labels.tolist(), confidences, strict=True)

@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+import keyfold as kf
 from keyfold.cli import options
 
 
 def reproduce(
-    paper: Annotated[str, Argument(metavar="PAPER", help="kda or dat.", show_default=False)],
+    context: Context,
+    paper: Annotated[str, Argument(metavar="PAPER", help="kda or dat.")],
     data: Annotated[str, Option(help="MNIST, Fashion-MNIST, CIFAR-10 or any other data that `keyfold train` reads.")],
     out: Annotated[Path, Option(help="The folder for the report and the run's private files.")] = Path("results"),
     scale: Annotated[
@@ -28,21 +30,8 @@ def reproduce(
 ) -> None:
     """Rerun a paper's experiments, with its figures beside ours. Run it again to go on after an interruption."""
     from keyfold import papers
-    from keyfold.distributed import cluster
-    from keyfold.support.progress import show_progress
 
-    with show_progress(), cluster(ray, device):
-        report = papers.reproduce(
-            paper,
-            data,
-            out,
-            scale=scale,
-            dataset=dataset,
-            arch=arch,
-            epochs=epochs,
-            limit=limit,
-            seed=seed,
-            device=device,
-        )
+    with kf.show_progress(), kf.cluster(ray, device):
+        report = papers.reproduce(**options.given_for(papers.reproduce, context))
     print(f"Wrote {len(report.tables)} tables to {out / 'report.html'} and {out / 'report.json'}.")
     print(f"The run's key and models are in {out / 'private'}: share the report without it.")

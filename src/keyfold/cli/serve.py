@@ -4,11 +4,11 @@ import gc
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Context, Option
 
+import keyfold as kf
 from keyfold.cli import options
 
 
@@ -17,13 +17,14 @@ def _limit(text: str, default: str) -> Any:
 
 
 def serve(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.", show_default=False)],
+    context: Context,
+    model: options.BundleArgument,
     host: Annotated[str, Option(help="Any address but loopback needs a token in $KEYFOLD_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     scores: Annotated[bool, Option("--scores", help="Show logits too, which makes attacks far cheaper.")] = False,
     proxies: Annotated[
         list[str] | None,
-        Option("--proxy", metavar="ADDRESS", help="Believe X-Forwarded-For from this address or network. May repeat."),
+        Option("--proxy", metavar="ADDRESS", help="Trust X-Forwarded-For from this address or network. May repeat."),
     ] = None,
     rate_limit: Annotated[float | None, _limit("Images a second for each client; 0 for no limit.", "100")] = None,
     max_images: Annotated[int | None, _limit("Images in a request.", "256")] = None,
@@ -37,26 +38,18 @@ def serve(
     """Answer HTTP requests with the model's labels, and with nothing else that it computes."""
     import torch
 
-    from keyfold.models.opening import open_bundle
     from keyfold.models.protocol import PREDICT, checked_token
     from keyfold.serving.app import create_app
     from keyfold.serving.limits import Limits
     from keyfold.serving.server import listen, server_for, url_of
 
-    given = {
-        "rate_limit": rate_limit,
-        "max_images": max_images,
-        "max_bytes": max_bytes,
-        "max_pixels": max_pixels,
-        "max_queue": max_queue,
-    }
-    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    limits = Limits(**options.given_for(Limits, context))
     with listen(host, port, has_token=checked_token() is not None) as listener, suppress(KeyboardInterrupt):
-        app = create_app(open_bundle(model, key=key, arch=arch, device=device), limits, scores=scores)
+        app = create_app(kf.load(model, key, arch=arch, device=device), limits, scores=scores)
         server, url = server_for(app, proxies or ()), url_of(listener)
         # The event loop needs a core of its own.
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-        # A full collection would otherwise stall every request while it walks all that PyTorch has imported.
+        # Otherwise the garbage collector stalls every request while it scans PyTorch's many objects.
         gc.freeze()
         # uvicorn raises the signal again after its orderly shutdown, which is no failure.
         signal.signal(signal.SIGTERM, signal.default_int_handler)

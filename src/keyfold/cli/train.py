@@ -4,16 +4,20 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+import keyfold as kf
 from keyfold.cli import options
+from keyfold.support.errors import require
+from keyfold.support.progress import note
 
 
 def _block(text: str, *names: str, panel: str = "KDA's blocks (see docs/kda.md)") -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+    return Option(*names, help=text, rich_help_panel=panel)
 
 
 def train(
+    context: Context,
     data: options.DataArgument,
     out: Annotated[Path, Option(help="The folder for the bundle.")] = Path("model"),
     recipe: Annotated[str, Option(help="robust, kda, dat, pgd or plain.")] = "robust",
@@ -58,10 +62,10 @@ def train(
             "--scramble",
         ),
     ] = None,
-    select: Annotated[int | None, _block("Let only so many networks answer, chosen by the key.")] = None,
+    select: Annotated[int | None, _block("Let only this many networks answer, chosen by the key.")] = None,
     fresh: Annotated[bool, _block("Choose them afresh for each query.", "--fresh")] = False,
     aggregation: Annotated[str | None, _block("probabilities, logits, vote or learned.")] = None,
-    joint_epochs: Annotated[int | None, _block("Then tune all networks together for so many epochs.")] = None,
+    joint_epochs: Annotated[int | None, _block("Then tune all networks together for this many epochs.")] = None,
     reject: Annotated[float | None, _block("The share of clean images that the model may decline, as 0.02.")] = None,
     noise: Annotated[float | None, _block("The deviation of fresh noise on each query, as 0.05.")] = None,
     examples: Annotated[
@@ -75,40 +79,23 @@ def train(
     """Train a hardened classifier and save it as a bundle. Run it again to go on after an interruption."""
     from keyfold.cli.blocks import settings_in, with_blocks, with_examples
     from keyfold.data.inputs import check_outside, check_outside_images
-    from keyfold.defence import Key
-    from keyfold.distributed import cluster
     from keyfold.models.architecture import is_architecture
     from keyfold.models.bundle import key_path
     from keyfold.models.resumable import check_destination, train_plan
     from keyfold.models.training import open_plan
     from keyfold.support.devices import choose_device
-    from keyfold.support.errors import require
-    from keyfold.support.progress import note, show_progress
     from keyfold.training import recipe_for
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
     chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs, tone=tone)
-    layout = with_blocks(
-        chosen.layout,
-        channels=channels,
-        classifiers=classifiers,
-        filter=filter,
-        transforms=transforms,
-        scramblers=scramblers,
-        select=select,
-        fresh=fresh,
-        aggregation=aggregation,
-        reject=reject,
-        noise=noise,
-    )
+    layout = with_blocks(chosen.layout, **options.given_for(with_blocks, context))
     chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
-    where, secret = choose_device(device), key and Key.load(key)
+    where, secret = choose_device(device), key and kf.Key.load(key)
     check_destination(out, overwrite=overwrite)
     outputs = [out, key_path(out)] if chosen.layout.keyed and not key else [out]
     check_outside(outputs, [data, weights, key])
-    with show_progress(), cluster(ray, device):
-        moments: dict[str, Any] = {"mean": options.numbers(mean), "std": options.numbers(std)}
-        plan = open_plan(data, chosen, arch, size=size, weights=weights, **moments)
+    with kf.show_progress(), kf.cluster(ray, device):
+        plan = open_plan(data, chosen, arch, size=size, weights=weights, mean=mean, std=std)
         check_outside_images(outputs, data, plan.data)
         if not threats:
             note(f"No --threat was given, so it is {chosen.threats[0]}.")
