@@ -95,7 +95,7 @@ def test_a_cell_is_the_error_of_a_model_with_only_those_channels(data):
     )
     images, labels = data.test
     expected = small.predict(images)
-    torch.testing.assert_close(kda.team_of(large, [0, 1])(images), expected.scores, atol=1e-3, rtol=0)
+    torch.testing.assert_close(kda.submodel(large, [0, 1])(images), expected.scores, atol=1e-3, rtol=0)
     wrong = 100 * float((expected.labels != labels).double().mean())
     assert kda.errors({"two": kda.Column(large, [[0, 1]])}, images, labels) == {"two": wrong}
 

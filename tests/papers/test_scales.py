@@ -63,8 +63,8 @@ def test_a_network_and_a_length_can_be_set_for_every_model(scales):
 
 def test_nine_targets_are_all_the_wrong_classes(sample, tmp_path):
     lab, labels = Lab(sample, None, tmp_path, kf.Key.generate(), 0, torch.device("cpu")), sample.test.labels[:20]
-    assert (torch.cat([lab.aim(labels, 9), labels[:, None]], 1).sort().values == torch.arange(10)).all()
-    assert set(lab.aim(torch.zeros(9, dtype=torch.long)).flatten().tolist()) == set(range(1, 10))
+    assert (torch.cat([lab.wrong_classes(labels, 9), labels[:, None]], 1).sort().values == torch.arange(10)).all()
+    assert set(lab.wrong_classes(torch.zeros(9, dtype=torch.long)).flatten().tolist()) == set(range(1, 10))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
-"""One map over independent jobs: in this process, or on a Ray cluster."""
+"""Maps a function over independent jobs, in this process or on a Ray cluster."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -67,21 +67,11 @@ def cluster(address: str | None, device: str | torch.device | None = None) -> It
     `address` is `HOST:PORT`, or `"auto"` for the cluster that this machine belongs to. With `None`, all work stays in
     this process. Each job takes one GPU if the cluster has any, unless `device` is `"cpu"`.
     """
-    if address is None:
-        with _using(None):
-            yield
-        return
-    with needs_extra("ray"):
-        from keyfold.distributed.pool import connect
-
-    with connect(address, use_gpus=str(device) != "cpu") as pool, _using(pool):
+    with ExitStack() as stack:
+        pool = None
+        if address is not None:
+            with needs_extra("ray"):
+                from keyfold.distributed.pool import connect
+            pool = stack.enter_context(connect(address, use_gpus=str(device) != "cpu"))
+        stack.callback(_pool.reset, _pool.set(pool))
         yield
-
-
-@contextmanager
-def _using(pool: Pool | None) -> Iterator[None]:
-    token = _pool.set(pool)
-    try:
-        yield
-    finally:
-        _pool.reset(token)

@@ -18,11 +18,9 @@ from keyfold.distributed.serialisation import CheckpointServer, pack, unpack
 from keyfold.support.errors import KeyfoldError, SettingError
 from keyfold.support.progress import note, show_progress
 
-RETRIES = 3
-"""How often a job is started again after its worker dies."""
-
-_WAITING_JOBS = 64
-_CONNECT_SECONDS = 5
+_RETRIES = 3  # How often a job is started again after its worker dies.
+_WAITING_JOBS = 64  # Jobs submitted beyond one for each CPU. The rest are not pickled yet, which saves memory.
+_CONNECT_SECONDS = 5  # How long the head node may take to accept a connection.
 
 
 def _run(version: str, threads: int, device: str, common: bytes, job: bytes) -> tuple[bytes, str]:
@@ -31,7 +29,7 @@ def _run(version: str, threads: int, device: str, common: bytes, job: bytes) -> 
     try:
         if version != __version__:
             raise KeyfoldError(f"a worker has keyfold {__version__} and this machine {version}: install the same one")
-        # Sums are split by thread, so only the driver's own count gives the driver's own results.
+        # Rounding depends on the number of threads, so use the driver's number to get the driver's results.
         torch.set_num_threads(threads)
         work, shared = unpack(common)
         with redirect_stderr(notes), show_progress():
@@ -45,9 +43,9 @@ class Pool:
     """The workers of the cluster that this process is connected to."""
 
     def __init__(self, server: CheckpointServer, *, use_gpus: bool) -> None:
-        self._keeper, self._use_gpus = server, use_gpus
+        self._server, self._use_gpus = server, use_gpus
         # Ray would otherwise start a new process for each job that takes a GPU.
-        self._task = ray.remote(max_retries=RETRIES, max_calls=0)(_run)
+        self._task = ray.remote(max_retries=_RETRIES, max_calls=0)(_run)
 
     def map(self, work: Callable[..., Any], shared: Any, jobs: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Yield each job's number and result as it arrives. Jobs still running when the caller stops are cancelled."""
@@ -58,15 +56,16 @@ class Pool:
         threads = 1 if with_gpus else torch.get_num_threads()
         # A job that asked for more than the largest node has would never start.
         cpus = min(threads, max(node.get("CPU", 0) for node in with_gpus or nodes) or threads)
-        task = self._task.options(num_cpus=cpus, num_gpus=int(bool(with_gpus)), name=f"keyfold {_name_of(work)}")
-        settings = (__version__, threads, "cuda:0" if with_gpus else "cpu", ray.put(pack((work, shared), self._keeper)))
+        name = getattr(work, "__name__", "job").strip("_")
+        task = self._task.options(num_cpus=cpus, num_gpus=int(bool(with_gpus)), name=f"keyfold {name}")
+        settings = (__version__, threads, "cuda:0" if with_gpus else "cpu", ray.put(pack((work, shared), self._server)))
         most = int(sum(node.get("CPU", 0) for node in nodes)) + _WAITING_JOBS
         waiting = enumerate(jobs)
         running: dict[Any, int] = {}
         try:
             while True:
                 for number, job in islice(waiting, most - len(running)):
-                    running[task.remote(*settings, pack(job, self._keeper))] = number
+                    running[task.remote(*settings, pack(job, self._server))] = number
                 if not running:
                     return
                 (finished,), _ = ray.wait(list(running))
@@ -75,10 +74,6 @@ class Pool:
             if ray.is_initialized():
                 for unfinished in running:
                     ray.cancel(unfinished, force=True)
-
-
-def _name_of(work: Callable[..., Any]) -> str:
-    return str(getattr(work, "__name__", "job")).strip("_")
 
 
 def _result_of(finished: Any) -> Any:
@@ -92,9 +87,9 @@ def _result_of(finished: Any) -> Any:
         raise KeyfoldError(f"the cluster could not finish a job: {reason}") from None
     if notes.strip():
         note(notes.strip())
-    result, mistake = unpack(content)
-    if mistake:
-        raise mistake
+    result, user_error = unpack(content)
+    if user_error:
+        raise user_error
     return result
 
 

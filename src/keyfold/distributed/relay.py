@@ -1,4 +1,4 @@
-"""Carries workers' requests to the driver, which Ray gives no way to call. It imports little, so it starts at once."""
+"""Forwards workers' requests to the driver, which Ray cannot call directly. Few imports keep its start fast."""
 
 import asyncio
 from typing import Any
@@ -10,17 +10,16 @@ class Relay:
     def __init__(self) -> None:
         self.requests: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self.replies: dict[int, asyncio.Future[Any]] = {}
-        self.tickets = 0
 
     async def ask(self, request: Any) -> Any:
         """Return the driver's answer to `request`."""
-        ticket = self.tickets = self.tickets + 1
-        reply = self.replies[ticket] = asyncio.get_running_loop().create_future()
-        self.requests.put_nowait((ticket, request))
+        reply = asyncio.get_running_loop().create_future()
+        self.replies[id(reply)] = reply
+        self.requests.put_nowait((id(reply), request))
         return await reply
 
     async def next_request(self) -> tuple[int, Any]:
-        """Wait for a request, and return it after its ticket."""
+        """Wait for a request, and return a ticket for the answer and the request."""
         return await self.requests.get()
 
     async def answer(self, ticket: int, reply: Any) -> None:

@@ -20,7 +20,7 @@ from keyfold.support.errors import KeyfoldError, ModelError
 
 
 @dataclass(frozen=True)
-class _Distant(Checkpoints):
+class _RemoteCheckpoints(Checkpoints):
     """The driver's checkpoints as a worker sees them. The worker learns no path and writes no file."""
 
     relay: Any = None
@@ -44,23 +44,23 @@ class _Distant(Checkpoints):
 
 
 class CheckpointServer:
-    """Reads and writes checkpoints on the driver, for the workers that were lent them."""
+    """Reads and writes checkpoints on the driver, on behalf of workers."""
 
     def __init__(self) -> None:
-        self._lent: dict[str, Checkpoints] = {}
+        self._shared: dict[str, Checkpoints] = {}
         self._relay: Any = None
         self._thread = threading.Thread(target=self._serve, name="keyfold checkpoints", daemon=True)
 
-    def lend(self, checkpoints: Checkpoints) -> tuple[Any, ...]:
-        """Return how a worker makes its stand-in for `checkpoints`, as `__reduce__` would."""
+    def share(self, checkpoints: Checkpoints) -> tuple[Any, ...]:
+        """Return how a worker builds its proxy for `checkpoints`, as `__reduce__` would."""
         if self._relay is None:
-            # On the driver's own node, it lives as long as the driver can.
+            # On the driver's node, the relay survives the loss of any other node.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             self._relay = ray.remote(Relay).options(num_cpus=0, scheduling_strategy=here).remote()
             self._thread.start()
         token = secrets.token_hex(16)
-        self._lent[token] = checkpoints
-        return _Distant, (None, self._relay, token)
+        self._shared[token] = checkpoints
+        return _RemoteCheckpoints, (None, self._relay, token)
 
     def close(self) -> None:
         """Stop answering. No write is under way when this returns."""
@@ -77,8 +77,8 @@ class CheckpointServer:
     def _handle(self, token: str, name: str, content: bytes | None) -> bytes | Exception | None:
         try:
             if content is None:
-                return self._lent[token].fetch(name)
-            self._lent[token].store(name, content)
+                return self._shared[token].fetch(name)
+            self._shared[token].store(name, content)
         except Exception as error:  # It is raised in the job, as it would be without a cluster.
             return error
         return None
@@ -89,7 +89,7 @@ class _Packer(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if self.server and type(value) is Checkpoints and value.folder:
-            return self.server.lend(value)
+            return self.server.share(value)
         # Pickle would name this machine's GPU, and would send the whole data set along with a slice of it.
         if type(value) is torch.Tensor and (not value.is_cpu or value.untyped_storage().nbytes() > value.nbytes):
             return value.detach().to("cpu", copy=True).__reduce_ex__(self.proto)
@@ -97,7 +97,7 @@ class _Packer(cloudpickle.Pickler):
 
 
 def pack(value: Any, server: CheckpointServer | None = None) -> bytes:
-    """Pickle `value` for another machine of the cluster. `server` stands behind the checkpoints in it."""
+    """Pickle `value` for another machine of the cluster. Checkpoints in it become proxies that call `server`."""
     content = io.BytesIO()
     packer: Any = _Packer(content)  # type: ignore[no-untyped-call]
     packer.server = server

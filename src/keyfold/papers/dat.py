@@ -25,7 +25,8 @@ NOTES = (
 )
 
 _TRANSFERRED = "Undefended target, %"
-_MOST_MIXED = 1.0
+_MAX_MIX = 1.0  # An epoch holds at most as many adversarial examples as clean images.
+# The strengths that are tried, in order.
 _BUDGETS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 _OVERSHOOTS = (0.02, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _CONFIDENCES = (0, 5, 10, 12.5, 15, 17.5, 20, 25, 30, 40, 60)
@@ -33,16 +34,13 @@ _CONFIDENCES = (0, 5, 10, 12.5, 15, 17.5, 20, 25, 30, 40, 60)
 
 def ladders(scale: DatScale) -> dict[str, dict[float, Examples]]:
     """Return each attack at rising strengths: its L∞ budget, its overshoot or its confidence."""
-    effort = {"steps": scale.cw_steps, "searches": scale.cw_searches}
+    deepfool = Examples(method="deepfool", threat="l2")
+    cw, effort = Examples(method="cw", threat="l2"), {"steps": scale.cw_steps, "searches": scale.cw_searches}
     return {
         "FGSM": {size: Examples(method="fgsm", threat=f"linf:{size}") for size in _BUDGETS},
         "I-FGSM": {size: Examples(method="ifgsm", threat=f"linf:{size}") for size in _BUDGETS},
-        "DeepFool": {
-            size: Examples(method="deepfool", threat="l2", settings={"overshoot": size}) for size in _OVERSHOOTS
-        },
-        "C&W": {
-            size: Examples(method="cw", threat="l2", settings=effort | {"confidence": size}) for size in _CONFIDENCES
-        },
+        "DeepFool": {size: deepfool.but(settings={"overshoot": size}) for size in _OVERSHOOTS},
+        "C&W": {size: cw.but(settings=effort | {"confidence": size}) for size in _CONFIDENCES},
     }
 
 
@@ -50,12 +48,12 @@ def _setup(examples: Examples) -> AttackSetup:
     return AttackSetup(parse_threat(examples.threat or ""), examples.attack())
 
 
-def _decide(model: Ensemble, images: Tensor) -> Tensor:
+def _predict(model: Ensemble, images: Tensor) -> Tensor:
     return member_logits(model, images)[0].argmax(1)
 
 
-def _misled(model: Ensemble, made: Attacked) -> float:
-    return percent(_decide(model, made.images) != made.labels)
+def _error(model: Ensemble, made: Attacked) -> float:
+    return percent(_predict(model, made.images) != made.labels)
 
 
 def choose_strengths(
@@ -71,15 +69,15 @@ def choose_strengths(
                 made = lab.attack(holdout, val, _setup(examples))
                 tried[strength] = {
                     "Mean L2": float(made.sizes.mean()),
-                    _TRANSFERRED: _misled(undefended, made),
-                    "Holdout, attacked, %": _misled(holdout, made),
+                    _TRANSFERRED: _error(undefended, made),
+                    "Holdout, attacked, %": _error(holdout, made),
                 }
                 if tried[strength][_TRANSFERRED] >= goal:
                     break
-            _, best = max((found[_TRANSFERRED], -strength) for strength, found in tried.items())
-            chosen[name] = ladder[-best].but(count=scale.count)
-            at_home = _misled(local, lab.attack(local, val, _setup(chosen[name])))
-        rows[name] = {"Strength": -best, **tried[-best], "Local, attacked, %": at_home}
+            best = max(tried, key=lambda strength: tried[strength][_TRANSFERRED])  # The weakest, in a tie.
+            chosen[name] = ladder[best].but(count=scale.count)
+            local_error = _error(local, lab.attack(local, val, _setup(chosen[name])))
+        rows[name] = {"Strength": best, **tried[best], "Local, attacked, %": local_error}
     return chosen, Table(
         name="Attack strengths",
         title="Chosen on the undefended target, then held fixed for training and for every test",
@@ -95,15 +93,14 @@ def _published_rates(dataset: str | None, attacks: list[str], *, failures: bool)
     if dataset not in DAT:
         return {}
     paper = DAT[dataset]
-    rates = {(row, "Without"): (paper.least_undefended, "≥") for row in (*attacks, "Mean")}
-    rates |= {(row, "DAT"): (paper.most_defended, "≤") for row in attacks}
-    rates |= {("Mean", "DAT"): (paper.mean_defended, ""), ("Mean", "Baseline"): (paper.mean_defended + paper.lead, "≥")}
+    rates = {(row, "Without"): Published(value=paper.least_undefended, bound="≥") for row in (*attacks, "Mean")}
+    rates |= {(row, "DAT"): Published(value=paper.most_defended, bound="≤") for row in attacks}
+    rates["Mean", "DAT"] = Published(value=paper.mean_defended)
+    rates["Mean", "Baseline"] = Published(value=round(paper.mean_defended + paper.lead, 1), bound="≥")
     if failures:
-        rates = {place: (100 - rate, {"≥": "≤", "≤": "≥", "": ""}[bound]) for place, (rate, bound) in rates.items()}
-    return {
-        place: (Published.model_validate({"value": round(rate, 1), "bound": bound}),)
-        for place, (rate, bound) in rates.items()
-    }
+        opposite = {"≥": "≤", "≤": "≥", "": ""}
+        rates = {at: one.but(value=round(100 - one.value, 1), bound=opposite[one.bound]) for at, one in rates.items()}
+    return {at: (one,) for at, one in rates.items()}
 
 
 def _with_mean(rows: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
@@ -111,7 +108,7 @@ def _with_mean(rows: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]
 
 
 def _success(lab: Lab, targets: dict[str, Classifier], made: dict[str, Attacked]) -> Iterator[Table | Picture]:
-    rates = _with_mean({row: {name: _misled(model, made[row]) for name, model in targets.items()} for row in made})
+    rates = _with_mean({row: {name: _error(model, made[row]) for name, model in targets.items()} for row in made})
     failed = {row: {name: 100 - rate for name, rate in values.items()} for row, values in rates.items()}
     names = ("Figure 5", "Figure A2") if lab.dataset == FASHION else ("Figure 4", "Figure A1")
     for name, rows, what in zip(names, (rates, failed), ("success", "failure"), strict=True):
@@ -129,33 +126,31 @@ def _success(lab: Lab, targets: dict[str, Classifier], made: dict[str, Attacked]
 def _accuracy(lab: Lab, models: dict[str, Classifier]) -> Table:
     images, labels = lab.data.test
     with lab.stage("Judging clean images"):
-        row = {name: percent(_decide(model, images) == labels.cpu()) for name, model in models.items()}
+        row = {name: percent(_predict(model, images) == labels.cpu()) for name, model in models.items()}
     paper = DAT[lab.dataset].accuracies if lab.dataset in DAT else {}
     figures: Figures = {("Accuracy", name): (Published(value=value),) for name, value in paper.items()}
     rows = cells({"Accuracy": row}, figures)
     return Table(name="Figure 6", title="Accuracy on clean images", sample=f"{len(labels):,} images", rows=rows)
 
 
-def _aimed(
+def _targeted(
     lab: Lab, holdout: Ensemble, targets: dict[str, Classifier], test: Split, chosen: dict[str, Examples]
 ) -> Table:
     rows = {}
     with lab.stage("Targeted attacks on the holdout model"):
         for row, examples in chosen.items():
             setup = _setup(examples)
-            aim = lab.aim(test.labels)[:, 0] if setup.method.targeted else None
-            images = lab.attack(holdout, test, setup, aim).images
-            wanted = _decide(holdout, images) if aim is None else aim
-            hits = {
-                name: (_decide(model, images) == wanted) & (wanted != test.labels) for name, model in targets.items()
-            }
-            rows[row] = {name: percent(hit) for name, hit in hits.items()}
+            goal = lab.wrong_classes(test.labels)[:, 0] if setup.method.targeted else None
+            images = lab.attack(holdout, test, setup, goal).images
+            wanted = _predict(holdout, images) if goal is None else goal
+            wrong = wanted != test.labels
+            rows[row] = {name: percent((_predict(model, images) == wanted) & wrong) for name, model in targets.items()}
     return Table(
         name="Targeted attacks",
         title="Share of transferred examples that reach the attacker's class",
         sample=f"{len(test):,} images an attack",
         rows=cells(_with_mean(rows), {}),
-        note="This is how the paper defines success. DeepFool cannot aim, so its class is the holdout model's answer.",
+        note="This is the paper's definition of success. Untargeted DeepFool's class is the holdout model's answer.",
     )
 
 
@@ -182,7 +177,7 @@ def experiments(lab: Lab, scale: DatScale) -> Iterator[Table | Picture]:
     mix = scale.repeats * scale.count * len(chosen) / (scale.further_epochs * len(lab.data.train))
     single = chosen["FGSM"].but(count=scale.count * len(chosen))
     for name, attacks in {"Baseline": (single,), "DAT": tuple(chosen.values())}.items():
-        diverse = Diverse(attacks=attacks, mix=min(mix, _MOST_MIXED))
+        diverse = Diverse(attacks=attacks, mix=min(mix, _MAX_MIX))
         targets[name] = lab.train_further(f"{name} target", targets["Without"], local, diverse, scale.further_epochs)
     test = lab.test_images(scale.images)
     with lab.stage("Untargeted attacks on the holdout model"):
@@ -193,5 +188,5 @@ def experiments(lab: Lab, scale: DatScale) -> Iterator[Table | Picture]:
         shown = {name: lab.attack(local, test[:3], _setup(examples)) for name, examples in chosen.items()}
     name = "Figure 3" if lab.dataset == FASHION else "Figure 2"
     yield examples_picture(name, "Examples made on a local model", shown, lab.data.classes)
-    yield _aimed(lab, holdout, {"Holdout, attacked": holdout} | targets, test, chosen)
+    yield _targeted(lab, holdout, {"Holdout, attacked": holdout} | targets, test, chosen)
     yield _white_box(lab, targets, test, chosen["I-FGSM"])

@@ -25,26 +25,27 @@ NOTES = (
     "C&W keeps pixels in range by projection, where the original changes variables.",
 )
 
+# The paper's numbers of channels: in all, in a fixed choice, and in a random choice.
 _CHANNELS = 9
-_FIXED, _DRAWN = (3, 6, 9), (3, 5, 7)
+_FIXED, _RANDOM = (3, 6, 9), (3, 5, 7)
 _PIXELS = {f"OnePixel, {count}": count for count in (1, 3, 5)}
 _TO_FIRST_SUCCESS = "PGD, to first success"
 
-Team = Sequence[int]
+Subset = Sequence[int]
 
 
 @dataclass(frozen=True)
 class Column:
-    """A model in a table: the mean over one or more choices, `teams`, of the networks of `model`."""
+    """A model in a table: the mean over one or more choices, `subsets`, of the networks of `model`."""
 
     model: Classifier
-    teams: Sequence[Team] = ((0,),)
+    subsets: Sequence[Subset] = ((0,),)
 
 
-def team_of(model: Ensemble, team: Team) -> Ensemble:
-    """Return the model that only the networks `team` make up. It shares their weights and their masks."""
-    layout = model.layout.but(channels=(Channel(),) * len(team))
-    chosen = Ensemble(layout, model.shape, model.class_count, [model.members[index] for index in team])
+def submodel(model: Ensemble, subset: Subset) -> Ensemble:
+    """Return the model made of the networks in `subset` only. It shares their weights and their masks."""
+    layout = model.layout.but(channels=(Channel(),) * len(subset))
+    chosen = Ensemble(layout, model.shape, model.class_count, [model.members[index] for index in subset])
     return chosen.to(model.threshold.device).eval()
 
 
@@ -52,15 +53,15 @@ def errors(columns: dict[str, Column], images: Tensor, labels: Tensor) -> dict[s
     """Return each column's error on N images, in percent. Every network runs once."""
     logits = {model: member_logits(model, images) for model in {column.model for column in columns.values()}}
 
-    def error(model: Classifier, team: Team) -> float:
-        chosen = logits[model][list(team)]
-        return percent(model.aggregation(chosen, torch.full_like(chosen[..., :1], 1 / len(team))).argmax(1) != labels)
+    def error(model: Classifier, subset: Subset) -> float:
+        chosen = logits[model][list(subset)]
+        return percent(model.aggregation(chosen, torch.full_like(chosen[..., :1], 1 / len(subset))).argmax(1) != labels)
 
-    return {name: fmean(error(column.model, team) for team in column.teams) for name, column in columns.items()}
+    return {name: fmean(error(column.model, subset) for subset in column.subsets) for name, column in columns.items()}
 
 
 @dataclass
-class _Study:
+class _Experiments:
     """The tables of one family of networks. Its models are trained when a table first needs them."""
 
     lab: Lab
@@ -122,18 +123,17 @@ class _Study:
         lab, scale, test = self.lab, self.scale, self.lab.test_images(self.scale.images)
         count = min(scale.targets, len(lab.data.classes) - 1)
         repeated = Split(*(part.repeat_interleave(count, 0) for part in test))
+        targets = lab.wrong_classes(test.labels, count).flatten()
         method = CarliniWagner(scale.cw_steps, scale.cw_searches, step_size=scale.cw_step_size)
         for row, threat in {"C&W L2": L2(), "C&W L0": L0(), "C&W L∞": Linf()}.items():
-            self.made[row] = self.on_vanilla(
-                row, repeated, AttackSetup(threat, method), lab.aim(test.labels, count).flatten()
-            )
+            self.made[row] = self.on_vanilla(row, repeated, AttackSetup(threat, method), targets)
         examples = self.made | self.full_budget(test)
         sample = f"{len(test):,} images, {len(repeated):,} targeted examples a norm"
         title = "Error under examples transferred from a vanilla model"
         rows = self.transferred(self.vanillas | self.columns(_FIXED), test, examples)
         note = "C&W stops as soon as it crosses the boundary. The last row, not in the paper, spends a whole budget."
         yield self.table("Table 1", title, sample, rows, note)
-        rows = self.transferred(self.columns(_DRAWN, scale.draws), test, self.made)
+        rows = self.transferred(self.columns(_RANDOM, scale.draws), test, self.made)
         yield self.table("Table 5", f"{title}, with channels chosen at random", sample, rows)
         yield self.distortions("Table 7a")
         yield examples_picture("Figure 11", "Examples made on the vanilla model", examples, lab.data.classes)
@@ -143,28 +143,25 @@ class _Study:
         setup = AttackSetup(Linf(0.5), IFGSM(steps=100, step_size=0.01), stop_early=True)
         first = {_TO_FIRST_SUCCESS: self.on_vanilla(_TO_FIRST_SUCCESS, test, setup)}
         self.made |= first
-        columns = self.vanillas | self.columns((*_DRAWN, _CHANNELS), self.scale.draws)
-        return self.table(
-            "Table 2",
-            "Error under PGD transferred from a vanilla model, with channels chosen at random",
-            f"{len(test):,} images",
-            self.transferred(columns, test, first | self.full_budget(test)),
-            "The paper's PGD takes steps of 0.01 until the first success. The last row is not in the paper.",
-        )
+        columns = self.vanillas | self.columns((*_RANDOM, _CHANNELS), self.scale.draws)
+        title = "Error under PGD transferred from a vanilla model, with channels chosen at random"
+        rows = self.transferred(columns, test, first | self.full_budget(test))
+        note = "The paper's PGD takes steps of 0.01 until the first success. The last row is not in the paper."
+        return self.table("Table 2", title, f"{len(test):,} images", rows, note)
 
     def _pixel_setup(self, count: int, *, labels_only: bool = False, stop_early: bool = True) -> AttackSetup:
         scale = self.scale
         method = OnePixel(scale.population, scale.generations, labels_only=labels_only, give_up=scale.pixel_give_up)
         return AttackSetup(L0(count), method, stop_early)
 
-    def directly(self, name: str, title: str, columns: dict[str, Column], *, labels_only: bool) -> Table:
+    def direct_attack(self, name: str, title: str, columns: dict[str, Column], *, labels_only: bool) -> Table:
         test = self.lab.test_images(self.scale.pixel_images)
         rows = {"Original": errors(columns, *test)}
         with self.lab.stage(f"OnePixel for {name}"):
             for row, count in _PIXELS.items():
                 setup = self._pixel_setup(count, labels_only=labels_only)
                 results = {
-                    heading: [self.lab.attack(team_of(column.model, team), test, setup) for team in column.teams]
+                    heading: [self.lab.attack(submodel(column.model, subset), test, setup) for subset in column.subsets]
                     for heading, column in columns.items()
                 }
                 rows[row] = {heading: fmean(percent(one.success) for one in runs) for heading, runs in results.items()}
@@ -181,7 +178,7 @@ class _Study:
                 rows[row] = {}
                 for size in _FIXED:
                     setup = self._pixel_setup(count, stop_early=False)
-                    made = self.made[f"{row}, on KDA"] = self.lab.attack(team_of(attacker, range(size)), test, setup)
+                    made = self.made[f"{row}, on KDA"] = self.lab.attack(submodel(attacker, range(size)), test, setup)
                     rows[row] |= errors(self.columns([size]), made.images, made.labels)
         title = "Error under OnePixel transferred from a KDA model of the same size with another key"
         return self.table("Table 3", title, f"{len(test):,} images", rows)
@@ -189,11 +186,11 @@ class _Study:
     def one_pixel(self) -> Iterator[Table]:
         alone = {"Vanilla": self.vanillas["Attacked vanilla"], "Filter alone": Column(self.ensembles["No key"])}
         columns, title = alone | self.columns(_FIXED), "Error under direct OnePixel attack"
-        yield self.directly("Table 4a", f"{title} that reads scores", columns, labels_only=False)
-        yield self.directly("Table 4b", f"{title} that reads labels", columns, labels_only=True)
-        columns = self.columns(_DRAWN, self.scale.pixel_draws)
+        yield self.direct_attack("Table 4a", f"{title} that reads scores", columns, labels_only=False)
+        yield self.direct_attack("Table 4b", f"{title} that reads labels", columns, labels_only=True)
+        columns = self.columns(_RANDOM, self.scale.pixel_draws)
         title += " that reads labels, with channels chosen at random"
-        yield self.directly("Table 6", title, columns, labels_only=True)
+        yield self.direct_attack("Table 6", title, columns, labels_only=True)
         yield self.other_key()
 
     def distortions(self, name: str) -> Table:
@@ -212,10 +209,10 @@ class _Study:
 
 def experiments(lab: Lab, scale: KdaScale) -> Iterator[Table | Picture]:
     """Yield the paper's tables and pictures, each as soon as it is finished."""
-    yield from _Study(lab, scale, scale.carlini).carlini_wagner()
+    yield from _Experiments(lab, scale, scale.carlini).carlini_wagner()
     yield sign_flips_picture(lab.test_images(1).images)
     for family in scale.deep:
-        study = _Study(lab, scale, family)
-        yield study.projected_gradient()
-        yield from study.one_pixel() if scale.pixel_images else ()
-        yield study.distortions("Table 7b")
+        deep = _Experiments(lab, scale, family)
+        yield deep.projected_gradient()
+        yield from deep.one_pixel() if scale.pixel_images else ()
+        yield deep.distortions("Table 7b")

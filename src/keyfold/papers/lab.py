@@ -33,13 +33,13 @@ from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Stored
 from keyfold.training.trainer import plan_training
 
-_CPU_SHARD = 128
-_BATCH = 250
+_CPU_SHARD = 128  # Images attacked between two checkpoints on the CPU.
+_BATCH = 250  # Images in a forward pass.
 
 
 @dataclass(frozen=True)
 class AttackSetup:
-    """An attack to run. With `stop_early`, each image stops at its first success."""
+    """Arguments of `attack`. With `stop_early`, each image stops at its first success."""
 
     threat: Threat
     method: Attack
@@ -61,9 +61,9 @@ class Attacked:
         return l2_size(self.images - self.clean)
 
 
-def percent(marks: Tensor) -> float:
-    """Return the share of `marks` that are true, in percent."""
-    return 100 * float(marks.double().mean())
+def percent(mask: Tensor) -> float:
+    """Return the share of `mask` that is true, in percent."""
+    return 100 * float(mask.double().mean())
 
 
 def member_logits(model: Ensemble, images: Tensor) -> Tensor:
@@ -80,10 +80,7 @@ def _attack_shard(
     shared: tuple[Ensemble, AttackSetup], job: tuple[Tensor, Tensor, Tensor | None, int], device: torch.device
 ) -> Tensors:
     (model, setup), (images, labels, target, seed) = shared, job
-    threat, method = setup.threat, setup.method
-    result = attack(
-        model.to(device), images, labels, threat, method, target=target, stop_early=setup.stop_early, seed=seed
-    )
+    result = attack(model.to(device), images, labels, target=target, seed=seed, **vars(setup))
     return {"images": result.images, "success": result.success, "queries": result.queries}
 
 
@@ -133,7 +130,7 @@ class Lab:
         return model
 
     def attack(self, model: Ensemble, split: Split, setup: AttackSetup, target: Tensor | None = None) -> Attacked:
-        """Attack `split`, aiming at the N classes `target` if they are given. Finished shards are kept."""
+        """Attack `split`, targeting the N classes `target` if they are given. Finished shards are kept."""
         images, labels = to_float(split.images).cpu(), split.labels.cpu()
         # A GPU takes as long for a few images as for thousands.
         size = _CPU_SHARD if self.device.type == "cpu" else shard_size(images, self.device)
@@ -141,15 +138,15 @@ class Lab:
         jobs = {}
         for first in range(0, len(images), size):
             rows = slice(first, first + size)
-            aim = None if target is None else target[rows]
-            job = (images[rows], labels[rows], aim, derive_seed(self.seed, "attack", first))
+            targets = None if target is None else target[rows]
+            job = (images[rows], labels[rows], targets, derive_seed(self.seed, "attack", first))
             jobs[digest_of(identity, *job)] = job
         kept = dict(resumable_map(_attack_shard, (model, setup), jobs, self._shards, self.device))
         found, success = (torch.cat([kept[name][part] for name in jobs]) for part in ("images", "success"))
         self.passes[self._stage] += len(model.members) * sum(int(kept[name]["queries"].sum()) for name in jobs)
         return Attacked(images, found, labels, success)
 
-    def aim(self, labels: Tensor, count: int = 1) -> Tensor:
+    def wrong_classes(self, labels: Tensor, count: int = 1) -> Tensor:
         """Return N×`count` wrong classes. Successive images take the other classes in turn."""
         classes = len(self.data.classes)
         turn = torch.arange(len(labels) * count).view(-1, count) % (classes - 1)

@@ -8,8 +8,8 @@ from keyfold.evaluation.report.html import data_uri, styled
 from keyfold.papers.lab import Attacked
 from keyfold.papers.results import Picture, Table
 
-_SHOWN = 3
-# An image beside its keyed view gives the mask away, so the picture's key is one that everybody knows.
+_SHOWN = 3  # Images in a picture of examples.
+# An image beside its keyed transform gives the mask away, so the picture's key is one that everybody knows.
 _PUBLIC_KEY = Key(bytes(32))
 
 
@@ -30,11 +30,10 @@ def sign_flips_picture(images: Tensor) -> Picture:
         _show(bottom[0], image.new_full((1, height, width), 0.9), "Sub-bands of the DCT")
         for column, (band, across, down) in enumerate((("V", 1, 3), ("H", 3, 1), ("D", 3, 3), ("L", 1, 1)), 1):
             bottom[0].text(across * width / 4, down * height / 4, band, ha="center", va="center", size=14)
-            seen = Channel(scrambler=SignFlips(bands=band)).keyed_transform((channels, height, width), _PUBLIC_KEY, 0)(
-                image
-            )
-            change = (seen - image)[0].abs()
-            _show(top[column], seen[0], f"Flips in {band}" + (" (not used)" if band == "L" else ""))
+            channel = Channel(scrambler=SignFlips(bands=band))
+            flipped = channel.keyed_transform((channels, height, width), _PUBLIC_KEY, 0)(image)
+            change = (flipped - image)[0].abs()
+            _show(top[column], flipped[0], f"Flips in {band}" + (" (not used)" if band == "L" else ""))
             _show(bottom[column], change, f"Change, up to {change.max():.2f}", float(change.max()) or 1)
         return Picture(name="Figure 8", title="Sign flips, with a public key for show", uri=data_uri(figure))
 
@@ -46,7 +45,7 @@ def examples_picture(name: str, title: str, examples: dict[str, Attacked], class
     count = min(_SHOWN, fewest)
     with styled(1.1 * (1 + 2 * len(examples)), 1.4 * count) as figure:
         for row, axes in enumerate(figure.subplots(count, 1 + 2 * len(examples), squeeze=False)):
-            # An attack that aims at several classes holds that many examples of each image in a row.
+            # An attack that targets several classes holds that many examples of each image in a row.
             index = row * (len(first.labels) // fewest)
             _show(axes[0], first.clean[index], classes[int(first.labels[index])][:16])
             for column, (attack, made) in enumerate(examples.items()):

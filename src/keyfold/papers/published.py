@@ -13,7 +13,7 @@ CARLINI, VGG, RESNET = "Carlini's network", "VGG16", "ResNet18"
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data set's name in print, and its marks: the mean test pixel in [0, 1], and the first test labels."""
+    """A data set's title, and what identifies it: the mean test pixel in [0, 1], and the first test labels."""
 
     title: str
     shape: Shape
@@ -41,20 +41,20 @@ def recognise(data: Data) -> str | None:
 _CW = ("Original", "C&W L2", "C&W L0", "C&W L∞")
 _PIXELS = ("Original", "OnePixel, 1", "OnePixel, 3", "OnePixel, 5")
 _VANILLA = ("Attacked vanilla", "Other vanilla")
-_FIXED, _DRAWN = ("KDA 3", "KDA 6", "KDA 9"), ("KDA 3", "KDA 5", "KDA 7")
-_MOMENTS = ("Median MSE", "Mean MSE")
+_FIXED, _RANDOM = ("KDA 3", "KDA 6", "KDA 9"), ("KDA 3", "KDA 5", "KDA 7")
+_STATISTICS = ("Median MSE", "Mean MSE")
 _DISTORTED = ("PGD, to first success", *(f"{row}, on {model}" for model in ("vanilla", "KDA") for row in _PIXELS[1:]))
 
 _HEADINGS = {
     "Table 1": (_CW, (*_VANILLA, *_FIXED)),
-    "Table 2": (("Original", "PGD, to first success"), (*_VANILLA, *_DRAWN, "KDA 9")),
+    "Table 2": (("Original", "PGD, to first success"), (*_VANILLA, *_RANDOM, "KDA 9")),
     "Table 3": (_PIXELS, _FIXED),
     "Table 4a": (_PIXELS, ("Vanilla",)),
     "Table 4b": (_PIXELS, _FIXED),
-    "Table 5": (_CW, _DRAWN),
-    "Table 6": (_PIXELS, _DRAWN),
-    "Table 7a": (_CW[1:], _MOMENTS),
-    "Table 7b": (_DISTORTED, _MOMENTS),
+    "Table 5": (_CW, _RANDOM),
+    "Table 6": (_PIXELS, _RANDOM),
+    "Table 7a": (_CW[1:], _STATISTICS),
+    "Table 7b": (_DISTORTED, _STATISTICS),
 }
 
 # Each table row by row, with a slash between rows.

@@ -1,4 +1,4 @@
-"""Runs one paper's experiments on one data set, in a folder from which an interrupted run goes on."""
+"""Runs one paper's experiments on one data set, in a folder from which an interrupted run resumes."""
 
 import os
 import re
@@ -11,12 +11,11 @@ from keyfold import __version__
 from keyfold.data import Data, load_data
 from keyfold.data.inputs import check_outside, check_outside_images
 from keyfold.defence import Key
-from keyfold.evaluation.report import HTML, JSON, ReportFolder
+from keyfold.evaluation.report import HTML, JSON, ReportFolder, html
 from keyfold.models.identity import digest_of
 from keyfold.nets import architecture_for
 from keyfold.papers import dat, kda
 from keyfold.papers.lab import Lab
-from keyfold.papers.page import render
 from keyfold.papers.published import DATASETS, recognise
 from keyfold.papers.results import Reproduction, Setting, Table
 from keyfold.papers.scales import DatScale, KdaScale, dat_scales, kda_scales
@@ -29,6 +28,11 @@ from keyfold.support.seeds import derive_seed
 
 _PRIVATE = "private"
 _SCALES = ("laptop", "gpu", "paper")
+_PAPERS = {
+    "kda": "Taran, Rezaeifar, Holotyak and Voloshynovskiy, “Machine learning through cryptographic glasses: "
+    "combating adversarial attacks by key-based diversified aggregation”, 2020",
+    "dat": "Kwon and Lee, “Diversity Adversarial Training against Adversarial Attack on Deep Neural Networks”, 2021",
+}
 
 
 class _ReproductionFolder(ReportFolder):
@@ -73,7 +77,7 @@ def reproduce(
         seed: Fixes all randomness but the key's. By default it is secret, and the same for each run in `out`.
         device: By default the GPU if there is one.
     """
-    require(paper in ("kda", "dat"), f"there is no paper '{paper}'; choose kda or dat")
+    require(paper in _PAPERS, f"there is no paper '{paper}'; choose kda or dat")
     require(dataset in (None, "other", *DATASETS), f"the data set must be one of {', '.join(DATASETS)} or other")
     require(limit is None or limit > 0, f"the limit must be 1 or more, not {limit}")
     require(not isinstance(scale, str) or scale in _SCALES, f"there is no scale '{scale}'; choose laptop, gpu or paper")
@@ -84,7 +88,8 @@ def reproduce(
     if not (len(data.test) and len(data.val)):
         raise DataError("a reproduction needs validation and test images, and this data is too small to give both")
     dataset = _dataset_of(data, dataset)
-    scales = (kda_scales if paper == "kda" else dat_scales)(data.preprocessing.shape)
+    module, scales_for = (kda, kda_scales) if paper == "kda" else (dat, dat_scales)
+    scales = scales_for(data.preprocessing.shape)
     chosen = scales[scale] if isinstance(scale, str) else scale
     require(isinstance(chosen, type(scales["paper"])), f"these are not settings of the {paper.upper()} paper")
     settings = chosen.trained(**{name: value for name, value in changes.items() if value is not None})
@@ -92,24 +97,23 @@ def reproduce(
     published = scales["paper"].describe()
     report = Reproduction(
         keyfold=__version__,
-        paper="kda" if paper == "kda" else "dat",
+        paper=paper,
         dataset=dataset,
         scale=scale if isinstance(scale, str) and settings == chosen else "custom",
         device=torch.cuda.get_device_name(where) if where.type == "cuda" else where.type.upper(),
         settings={
             name: Setting(paper=published.get(name, "none"), ours=ours) for name, ours in settings.describe().items()
         },
-        notes=(*_data_notes(data, dataset), *(kda if paper == "kda" else dat).NOTES),
+        notes=(*_data_notes(data, dataset), *module.NOTES),
     )
-    folder = Path(out)
+    private = output.path / _PRIVATE
     with output.claim():
-        key = _run_key(folder)
-        _notice_changes(folder / _PRIVATE / "run", digest_of(settings, seed, *_fingerprints(data)))
+        key = _run_key(private)
+        fingerprints = [split.fingerprint for split in (data.train, data.val, data.test)]
+        _notice_changes(private / "run", digest_of(settings, seed, *fingerprints))
         seed = derive_seed(0, key.derive("seed").check) if seed is None else seed
-        lab = Lab(data, dataset, folder / _PRIVATE, key, seed, where)
-        for part in (
-            kda.experiments(lab, settings) if isinstance(settings, KdaScale) else dat.experiments(lab, settings)
-        ):
+        lab = Lab(data, dataset, private, key, seed, where)
+        for part in module.experiments(lab, settings):
             kind = "tables" if isinstance(part, Table) else "pictures"
             report = report.but(seconds=lab.seconds, passes=lab.passes, **{kind: (*getattr(report, kind), part)})
             _write(report, output)
@@ -125,10 +129,6 @@ def _read(source: Any, out: PathLike) -> Data:
     data = load_data(source)
     check_outside_images([out], source, data)
     return data
-
-
-def _fingerprints(data: Data) -> list[str]:
-    return [split.fingerprint for split in (data.train, data.val, data.test)]
 
 
 def _dataset_of(data: Data, named: str | None) -> str | None:
@@ -153,10 +153,9 @@ def _data_notes(data: Data, dataset: str | None) -> list[str]:
     return notes
 
 
-def _run_key(folder: Path) -> Key:
+def _run_key(private: Path) -> Key:
     """Return the folder's key, made on the first run. Having one is what marks a folder as a reproduction's."""
-    private = folder / _PRIVATE
-    path = private / "run.key"
+    folder, path = private.parent, private / "run.key"
     if not path.exists():
         if (folder / JSON).exists():
             raise OutputError(f"{folder} has lost {path}; choose an empty or new folder")
@@ -174,4 +173,6 @@ def _notice_changes(path: Path, digest: str) -> None:
 
 
 def _write(report: Reproduction, output: ReportFolder) -> None:
-    output.replace([(JSON, report.model_dump_json(indent=1).encode() + b"\n"), (HTML, render(report).encode())])
+    title = f"{report.paper.upper()} on {DATASETS[report.dataset].title if report.dataset else 'other data'}"
+    page = html.render("keyfold.papers", "reproduction.html", report=report, title=title, source=_PAPERS[report.paper])
+    output.replace([(JSON, report.model_dump_json(indent=1).encode() + b"\n"), (HTML, page.encode())])

@@ -17,7 +17,7 @@ def _describe(recipe: Recipe) -> str:
 
 
 class Family(Spec):
-    """How to train the undefended networks and the channels that stand for some of the KDA paper's `networks`."""
+    """How to train the undefended networks and the channels that represent some of the KDA paper's `networks`."""
 
     networks: tuple[str, ...]
     vanilla: Recipe
@@ -33,8 +33,8 @@ class Scale(Spec):
     """What both papers set: how many of the first test images are attacked, and the effort of C&W."""
 
     images: int = 1000
-    cw_steps: int
-    cw_searches: int
+    cw_steps: int = 100
+    cw_searches: int = 5
 
     def describe(self) -> dict[str, str]:
         """Return the settings in words, by name."""
@@ -46,7 +46,7 @@ class Scale(Spec):
 
 
 class KdaScale(Scale):
-    """The KDA paper's settings. `carlini` meets C&W, at `targets` classes an image; `deep` meets PGD and OnePixel.
+    """KDA's settings. C&W attacks `carlini`, with `targets` classes an image; PGD and OnePixel attack `deep`.
 
     A figure for randomly chosen channels is the mean over `draws` choices, or `pixel_draws` under direct attack.
     With no `pixel_images`, OnePixel is left out.
@@ -72,7 +72,7 @@ class KdaScale(Scale):
         described["Random choices of channels"] = str(self.draws)
         if self.deep and self.pixel_images:
             described["OnePixel images"] = f"{self.pixel_images:,}"
-            early = ", leaving images that are out of reach" * self.pixel_give_up
+            early = ", stopping early on hopeless images" * self.pixel_give_up
             described["OnePixel"] = f"population {self.population}, {self.generations} generations{early}"
             described["Random choices of channels under OnePixel"] = str(self.pixel_draws)
         return described
@@ -96,9 +96,9 @@ class DatScale(Scale):
     local: str
     holdout: str
     count: int = 1000
-    further_epochs: int
+    further_epochs: int = 20
     repeats: int = 20
-    tuning_images: int
+    tuning_images: int = 1000
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {
@@ -142,8 +142,6 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
         Family(networks=(VGG,), vanilla=vgg, channel=vgg, aggregation="probabilities"),
         Family(networks=(RESNET,), vanilla=resnet, channel=resnet),
     )
-    brief = _brief("tiny", 5, 256)
-    small = carlini.but(vanilla=brief, channel=brief)
     paper = KdaScale(
         carlini=carlini, deep=() if grey else deep, targets=9, cw_steps=1000, cw_searches=9, cw_step_size=0.01
     )
@@ -152,13 +150,12 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
         recipe = _brief(family.vanilla.arch, epochs, batch)
         return family.but(vanilla=recipe, channel=recipe)
 
+    small = shortened(carlini.trained(arch="tiny"), 5, 256)
     return {
         "laptop": KdaScale(
             carlini=small,
             deep=() if grey else (small.but(networks=(VGG, RESNET)),),
             targets=1,
-            cw_steps=100,
-            cw_searches=5,
             pixel_images=128,
             population=96,
             generations=5,
@@ -169,8 +166,6 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
             carlini=shortened(carlini, 8, 256),
             deep=tuple(shortened(family, 4, 512) for family in paper.deep),
             targets=3,
-            cw_steps=100,
-            cw_searches=5,
             pixel_images=0,
         ),
         "paper": paper,
@@ -181,17 +176,9 @@ def dat_scales(shape: Shape) -> dict[str, DatScale]:
     """Return the settings by scale. C×H×W images unlike MNIST's get the appendix's CIFAR-10 network as the target."""
     grey = shape == _GREY
     local, holdout = ("carlini-mnist", "dat-holdout") if grey else ("carlini-cifar", "vgg16")
-    # The paper prints a rate of 0.1, which belongs to SGD; Adam's usual rate stands in for it.
+    # The paper prints a rate of 0.1, which belongs to SGD; Adam's usual rate is used instead.
     target = _published("dat-target", "adam", 1e-3, 0, 20) if grey else _published("dat-cifar", "sgd", 0.1, 1e-4, 200)
-    paper = DatScale(
-        target=target,
-        local=local,
-        holdout=holdout,
-        further_epochs=20,
-        cw_steps=100,
-        cw_searches=5,
-        tuning_images=1000,
-    )
+    paper = DatScale(target=target, local=local, holdout=holdout)
     laptop = paper.but(
         target=_brief("compact", 4 if grey else 6),
         holdout="tiny",

@@ -6,9 +6,7 @@ from urllib.parse import urlsplit
 
 from keyfold.models.protocol import TOKEN_VARIABLE
 from keyfold.serving.limits import Refusal
-from keyfold.support.errors import require
 
-SHORTEST_TOKEN = 16
 MAKE_A_TOKEN = f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
 
 
@@ -21,7 +19,7 @@ def is_loopback(host: str) -> bool:
 
 
 def client_of(address: str) -> str:
-    """Return whose allowance an address spends. One IPv6 subscriber has a whole /64 to choose from."""
+    """Return the client that an address counts as. An IPv6 subscriber owns a whole /64, so that is one client."""
     if ":" not in address:
         return address
     try:
@@ -31,14 +29,6 @@ def client_of(address: str) -> str:
     return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
 
 
-def check_token(token: str | None) -> None:
-    """Raise `SettingError` for a token that could be guessed."""
-    require(
-        token is None or len(token) >= SHORTEST_TOKEN,
-        f"a token needs {SHORTEST_TOKEN} characters or more: {MAKE_A_TOKEN}",
-    )
-
-
 def admit(token: str | None, authorization: str, host: str) -> None:
     """Refuse a request unless its `Authorization` header has the token or, with no token, its `Host` is loopback."""
     if token:
@@ -46,7 +36,7 @@ def admit(token: str | None, authorization: str, host: str) -> None:
         if not (hmac.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"):
             raise Refusal(401, "this needs the header 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"})
         return
-    # A web page can point its own name at 127.0.0.1, and then read the answers through a visitor's browser.
+    # DNS rebinding: a web page can point its own name at 127.0.0.1 and read the answers in a visitor's browser.
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:

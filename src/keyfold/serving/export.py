@@ -1,4 +1,4 @@
-"""A classifier as an ONNX file, which is written only once onnxruntime is seen to agree with PyTorch."""
+"""A classifier as an ONNX file, which is written only once onnxruntime is checked to agree with PyTorch."""
 
 import copy
 import io
@@ -26,14 +26,14 @@ from keyfold.training import Classifier
 
 with needs_extra("onnx"):
     import onnx
-    import onnxruntime  # noqa: F401  (missed here, not after the export)
+    import onnxruntime  # noqa: F401  (if it is missing, fail before the slow export)
     from onnxscript import opset18 as op
 
 TOLERANCE = 1e-3
 """How far a logit may differ from PyTorch's, as a share of the image's largest logit, or of 1 if that is more."""
 
-_LARGEST_FILE = 2**31 - 1
-_CHECKED_BATCHES = (1, 2, 5, 8)
+_LARGEST_FILE = 2**31 - 1  # The limit of a protobuf message.
+_CHECKED_BATCHES = (1, 2, 5, 8)  # The batch sizes at which the file is compared with PyTorch.
 
 
 class _Decision(nn.Module):
@@ -52,7 +52,7 @@ def export_onnx(model: Classifier, path: PathLike, *, overwrite: bool = False) -
     """Write `model` to a private ONNX file, which holds its weights and masks and so is as secret as its key.
 
     The graph takes `images`, float32 N×C×H×W in [0, 1] for any N. It returns `logits`, N×K, and `labels`, N integers
-    with -1 for a rejection. A model that ONNX cannot follow faithfully raises `ModelError`, and nothing is written.
+    with -1 for a rejection. A model that ONNX cannot express faithfully raises `ModelError`, and nothing is written.
     """
     file = Path(path)
     _check_exportable(model)
@@ -92,9 +92,9 @@ def _probes(model: Classifier) -> Tensor:
 def _with_plain_transforms(model: Classifier) -> Classifier:
     """Return a copy whose learnt transforms are plain matrices, as ONNX has no solver to compute them with."""
     plain = copy.deepcopy(model)
-    for lens in [module for module in plain.modules() if isinstance(module, KeyedTransform)]:
-        if list(lens.basis.parameters()):
-            lens.basis = Basis(*(matrix.detach() for matrix in lens.basis.matrices()))
+    for transform in [module for module in plain.modules() if isinstance(module, KeyedTransform)]:
+        if list(transform.basis.parameters()):
+            transform.basis = Basis(*(matrix.detach() for matrix in transform.basis.matrices()))
     return plain
 
 
@@ -106,7 +106,7 @@ def _logaddexp(first: Any, second: Any) -> Any:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """The exporter's warnings speak of its own internals, and its failures would print the graph."""
+    """The exporter's warnings concern only its internals, and its failures would print the graph."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -9,8 +9,11 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from keyfold.support.errors import require
+from keyfold.support.errors import needs_extra, require
 from keyfold.support.spec import Spec
+
+with needs_extra("serve"):
+    from fastapi import HTTPException
 
 BURST_SECONDS = 10
 """A client may spend this many seconds of its rate at once."""
@@ -47,12 +50,8 @@ class Limits(Spec):
         return max(1, int(self.rate_limit * BURST_SECONDS))
 
 
-class Refusal(Exception):
-    """Ends a request with an HTTP `status`, a `reason` that the client may read, and any `headers`."""
-
-    def __init__(self, status: int, reason: str, headers: dict[str, str] | None = None) -> None:
-        super().__init__(reason)
-        self.status, self.reason, self.headers = status, reason, headers
+class Refusal(HTTPException):
+    """Ends a request with an HTTP status, a reason that the client may read, and any headers."""
 
 
 class Allowances:
@@ -60,7 +59,7 @@ class Allowances:
 
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self._rate, self._burst, self._clock = limits.rate_limit, limits.burst, clock
-        # What each client had left after it last spent, and when: the longest idle first.
+        # Each client's balance and the time of its last request, ordered from the longest idle.
         self._balances: OrderedDict[str, tuple[float, float]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -71,18 +70,18 @@ class Allowances:
         if not self._rate:
             return
         now = self._clock()
-        self._balances[client] = self._after(client, images, now), now
+        self._balances[client] = self._balance_after(client, images, now), now
         self._balances.move_to_end(client)
-        # A full bucket is as good as none, so only recent clients take memory.
+        # Forget the clients whose bucket has refilled: a new client starts with a full one anyway.
         while (now - next(iter(self._balances.values()))[1]) * self._rate >= self._burst:
             self._balances.popitem(last=False)
 
     def check(self, client: str) -> None:
         """Refuse a client that cannot pay for one image, before any work goes into its request."""
         if self._rate:
-            self._after(client, 1, self._clock())
+            self._balance_after(client, 1, self._clock())
 
-    def _after(self, client: str, images: int, now: float) -> float:
+    def _balance_after(self, client: str, images: int, now: float) -> float:
         balance, then = self._balances.get(client, (self._burst, now))
         left = min(self._burst, balance + (now - then) * self._rate) - images
         if left < 0:
@@ -92,14 +91,14 @@ class Allowances:
 
 
 class Capacity:
-    """A stock that all requests share, such as places in the queue. Use it from one thread."""
+    """A limited resource that all requests share, such as places in the queue. Use it from one thread."""
 
     def __init__(self, size: int, what: str) -> None:
         self.size, self.used, self._what = size, 0, what
 
     @contextmanager
     def share(self) -> Iterator[Callable[[int], None]]:
-        """Yield a function that takes an amount, or refuses at once. All that it took returns after the block."""
+        """Yield a function that takes an amount, or refuses at once. All is released after the block."""
         taken = 0
 
         def take(amount: int) -> None:

@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics. They count work, and tell nothing of classes, scores or clients."""
+"""The server's Prometheus metrics. They count work, and reveal nothing about classes, scores or clients."""
 
 from collections.abc import Callable
 

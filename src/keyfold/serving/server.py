@@ -11,7 +11,7 @@ with needs_extra("serve"):
     import uvicorn
     from fastapi import FastAPI
 
-_SHUTDOWN_SECONDS = 60
+_SHUTDOWN_SECONDS = 60  # How long a shutdown waits for the requests in flight.
 
 
 def listen(host: str, port: int, *, has_token: bool) -> socket.socket:
@@ -48,7 +48,7 @@ def server_for(app: FastAPI, proxies: Sequence[str] = ()) -> uvicorn.Server:
         # The other parser, httptools, buffers a header of any length.
         http="h11",
         ws="none",
-        # By default any local client could choose its own name, and with it a fresh allowance.
+        # By default any local client could claim another address, and so escape its rate limit.
         proxy_headers=bool(trusted),
         forwarded_allow_ips=trusted,
         log_level="error",

@@ -1,4 +1,4 @@
-"""The life of a prediction request: each limit is checked before the work that it guards."""
+"""Handles a prediction request. Each limit is checked before the work that it guards."""
 
 import asyncio
 import math
@@ -13,24 +13,25 @@ from starlette.requests import ClientDisconnect
 
 from keyfold.defence import Custom
 from keyfold.models.identity import digest_of
-from keyfold.models.protocol import PIXELS, Metadata, Prediction, Predictions
+from keyfold.models.protocol import PIXELS, Metadata, Predictions
 from keyfold.serving.access import client_of
-from keyfold.serving.batching import Batcher, ModelAnswer
+from keyfold.serving.batching import Batcher
 from keyfold.serving.limits import Allowances, Capacity, Limits, Refusal
 from keyfold.serving.metrics import Metrics
 from keyfold.serving.uploads import TooManyPixels, check_count, decode, silence_parsers, split_form
 from keyfold.support.errors import require
-from keyfold.support.images import REJECTED, shape_text
+from keyfold.support.images import shape_text
 from keyfold.training import Classifier
 
-_BODIES_IN_MEMORY = 16
-_DECODERS = 2
-# Work this small takes the event loop less time than handing it to a thread does.
+_BODIES_IN_MEMORY = 16  # All uploads together may take this many times `max_bytes`.
+_DECODERS = 2  # Threads that parse forms and decode images.
+# Bodies and images up to these sizes are handled on the event loop, which is faster than handing them to a thread.
 _SMALL_BODY = 16 << 10
 _SMALL_PIXELS = 128 * 128
 
 
 def _identity(model: Classifier, scores: bool) -> str:
+    """Return a name that changes whenever the answers might."""
     if not model.architecture.built_in or isinstance(model.layout.filter, Custom):
         return secrets.token_hex(16)  # The user's code may have changed since the last start.
     return digest_of("served", model, model.recipe.model_dump_json(), model.classes, model.preprocessing, scores)
@@ -72,15 +73,15 @@ class Service:
             try:
                 count, upload = await self._receive(request, take_memory)
             except Refusal as refusal:
-                if refusal.status != 503:  # Reading a bad request is work too.
+                if refusal.status_code != 503:  # Reading a bad request is work too.
                     self._allowances.spend(client, 1)
                 raise
             take_places(count)
             self._allowances.spend(client, count)
             answers = await self._batcher.answer(upload if isinstance(upload, bytes) else await self._decode(upload))
         self.metrics.images.inc(count)
-        self.metrics.rejections.inc(sum(answer.label == REJECTED for answer in answers))
-        return Predictions(model=self.metadata.model, predictions=list(map(self._prediction, answers)))
+        self.metrics.rejections.inc(sum(answer.rejected for answer in answers))
+        return Predictions(model=self.metadata.model, predictions=answers)
 
     async def _receive(self, request: Request, take_memory: Callable[[int], None]) -> tuple[int, bytes | list[bytes]]:
         """Return how many images a request holds, and their pixels or their files."""
@@ -124,17 +125,8 @@ class Service:
 
     async def _decode(self, files: list[bytes]) -> bytes:
         preprocessing, most = self.metadata.preprocessing, self._limits.max_pixels
-        if (
-            len(files) == 1
-            and len(files[0]) <= _SMALL_BODY
-            and preprocessing.height * preprocessing.width <= _SMALL_PIXELS
-        ):
+        small_output = preprocessing.height * preprocessing.width <= _SMALL_PIXELS
+        if small_output and len(files) == 1 and len(files[0]) <= _SMALL_BODY:
             with suppress(TooManyPixels):
                 return decode(files, preprocessing, min(most, _SMALL_PIXELS))
         return await asyncio.get_running_loop().run_in_executor(self._decoders, decode, files, preprocessing, most)
-
-    def _prediction(self, answer: ModelAnswer) -> Prediction:
-        shown = {} if answer.scores is None else {"scores": answer.scores}
-        if answer.label == REJECTED:
-            return Prediction(label=None, index=None, rejected=True, **shown)
-        return Prediction(label=self.metadata.classes[answer.label], index=answer.label, rejected=False, **shown)

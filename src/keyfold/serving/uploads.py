@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from typing import Any
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
@@ -11,8 +12,8 @@ from python_multipart.multipart import parse_options_header
 from keyfold.data import Preprocessing, pixels
 from keyfold.serving.limits import Refusal
 
-_HEADER_BYTES = 1024
-_BINARY = re.compile(rb"[\x00-\x08]")
+_HEADER_BYTES = 1024  # How much of a part's headers is searched for its file name.
+_BINARY = re.compile(rb"[\x00-\x08]")  # Bytes that no text holds.
 
 
 class TooManyPixels(Refusal):
@@ -45,32 +46,21 @@ def split_form(body: bytes, boundary: bytes, most: int) -> list[bytes]:
         headers.append(bytearray())
         check_count(len(parts), most)
 
-    def extend_header(data: bytes, start: int, end: int) -> None:
-        headers[-1] += data[start:end]
-
-    def end_header() -> None:
-        headers[-1] += b"\n"
-
-    def extend(data: bytes, start: int, end: int) -> None:
-        parts[-1] += data[start:end]
-
     def finish() -> None:
         nonlocal ended
         ended = True
 
     if not boundary:
         raise Refusal(400, "the form's Content-Type names no boundary")
+    callbacks: Any = {
+        "on_part_begin": begin,
+        "on_header_value": lambda data, start, end: headers[-1].extend(data[start:end]),
+        "on_header_end": lambda: headers[-1].extend(b"\n"),
+        "on_part_data": lambda data, start, end: parts[-1].extend(data[start:end]),
+        "on_end": finish,
+    }
     try:
-        MultipartParser(
-            boundary,
-            {
-                "on_part_begin": begin,
-                "on_header_value": extend_header,
-                "on_header_end": end_header,
-                "on_part_data": extend,
-                "on_end": finish,
-            },
-        ).write(body)
+        MultipartParser(boundary, callbacks).write(body)
     except FormParserError:
         ended = False
     if not ended:

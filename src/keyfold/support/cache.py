@@ -1,4 +1,4 @@
-"""Keeps the cache under its cap, by removing what was used longest ago.
+"""Keeps the cache under its cap, by removing the least recently used files.
 
 An index lists the files that keyfold put in the cache. Only those are counted, and only those are ever removed.
 """
@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,7 +21,7 @@ CAP_VARIABLE = "KEYFOLD_CACHE_GB"
 DEFAULT_CAP_GB = 20
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _size_and_time(path: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         status = path.lstat()
         return status.st_size, status.st_mtime_ns
@@ -37,18 +37,22 @@ class CacheEntry(BaseModel):
 
     @property
     def path(self) -> Path:
-        """Its folder."""
+        """The full path of its folder."""
         return cache_home() / self.folder
 
     @property
     def index_file(self) -> Path:
-        """Where it is listed."""
+        """The file of the index that lists it."""
         name = hashlib.sha256(os.fsencode(f"{self.folder}/{min(self.files, default='')}")).hexdigest()[:32]
         return cache_folder(".keyfold-index") / f"{name}.json"
 
     def intact(self) -> dict[Path, int]:
         """Return the sizes of its files that are still as keyfold wrote them."""
-        return {self.path / name: stamp[0] for name, stamp in self.files.items() if _stamp(self.path / name) == stamp}
+        return {
+            self.path / name: stamp[0]
+            for name, stamp in self.files.items()
+            if _size_and_time(self.path / name) == stamp
+        }
 
     def remove(self) -> None:
         """Delete those files. A run that has one mapped keeps its pixels; Windows refuses, and the file stays."""
@@ -59,7 +63,7 @@ class CacheEntry(BaseModel):
 
 
 def cache_entries() -> list[CacheEntry]:
-    """Return all that keyfold keeps in the cache, the longest unused first."""
+    """Return all that keyfold keeps in the cache, least recently used first."""
     entries = []
     for file in cache_folder(".keyfold-index").glob("[!.]*.json"):
         with suppress(OSError, ValueError):
@@ -78,14 +82,14 @@ def cache_cap() -> float:
 
 def mark_used(folder: Path, names: Iterable[str]) -> None:
     """List files of a cache `folder` as just used. The caller holds the folder's lock."""
-    files = {name: stamp for name in names if (stamp := _stamp(folder / name))}
+    files = {name: stamp for name in names if (stamp := _size_and_time(folder / name))}
     entry = CacheEntry(folder=folder.relative_to(cache_home()).as_posix(), files=files, used=time.time_ns())
     with suppress(KeyfoldError):  # A full disk must not keep a run from what is cached.
         write_atomic(entry.index_file, entry.model_dump_json().encode(), private=True)
 
 
 def trim_cache(held: Path, incoming: int = 0) -> None:
-    """Remove the longest unused entries until `incoming` more bytes fit. Those that another run holds stay.
+    """Remove least recently used entries until `incoming` more bytes fit. Entries that another run has locked stay.
 
     `held` is the folder whose lock the caller has. With nothing `incoming`, the latest entry is in use and stays.
     """
@@ -94,10 +98,8 @@ def trim_cache(held: Path, incoming: int = 0) -> None:
     for entry, size in entries if incoming else entries[:-1]:
         if excess <= 0:
             return
-        with suppress(OSError):  # A lock's Timeout is one.
-            if entry.path == held or not size:
+        with suppress(OSError):  # This includes the Timeout of a lock that another run holds.
+            needs_lock = size and entry.path != held
+            with FileLock(entry.path / LOCK, timeout=0, mode=0o600) if needs_lock else nullcontext():
                 entry.remove()
-            else:
-                with FileLock(entry.path / LOCK, timeout=0, mode=0o600):
-                    entry.remove()
             excess -= size

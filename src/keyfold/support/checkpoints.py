@@ -1,4 +1,4 @@
-"""Private files from which interrupted work goes on."""
+"""Private files from which interrupted work resumes."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ Tensors = dict[str, Tensor]
 
 _DIGEST_BYTES = 32
 _SUFFIX = ".checkpoint"
-_WORK = re.compile("[0-9a-f]{32}")
+_DIGEST_NAME = re.compile("[0-9a-f]{32}")
 
 
 def packed(tensors: Tensors) -> bytes:
@@ -49,7 +49,7 @@ def laid_out_as_checkpoints(folder: Path) -> bool:
     """Tell whether `folder` holds only checkpoints, in folders that are named by the digest of their work."""
     return all(
         is_partial(path)
-        or (_WORK.fullmatch(path.name) if path.is_dir() else path.suffix == _SUFFIX and path.parent != folder)
+        or (_DIGEST_NAME.fullmatch(path.name) if path.is_dir() else path.suffix == _SUFFIX and path.parent != folder)
         for path in folder.rglob("*")
     )
 
@@ -63,7 +63,7 @@ def discard_checkpoints(folder: Path) -> None:
             for path in ours:
                 path.unlink()
         elif folder.exists():
-            # After a kill, all of it is there under its name, or none.
+            # Rename first, so that a kill cannot leave a half-deleted folder under the old name.
             remove(folder.rename(partial_beside(folder)))
 
 

@@ -1,4 +1,4 @@
-"""Files that are whole or absent."""
+"""Atomic writes, after which a file is whole or absent, and the folders of the cache."""
 
 import errno
 import os
@@ -57,7 +57,7 @@ def write_atomic(path: Path, content: bytes, *, private: bool = False, replace: 
 
 def partial_beside(path: Path) -> Path:
     """Return a random name under which `path` can be written until it is whole."""
-    # With its suffix, what a kill leaves of a key is still covered by a rule that ignores `*.key`.
+    # Keep the suffix, so that a .gitignore rule for `*.key` also covers a half-written key.
     return path.parent / f"{_PARTIAL}{secrets.token_hex(8)}{path.suffix[:16]}"
 
 

@@ -27,7 +27,7 @@ from keyfold.support.files import (
 )
 
 RECORD = ".keyfold-files.json"
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", "lost+found"}
+_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", "lost+found"}
 
 
 class _Record(BaseModel):
@@ -57,7 +57,7 @@ class OutputFolder:
         self.path = Path(path)
 
     def recognised(self) -> Iterable[str]:
-        """Name the files whose content shows that keyfold wrote them. It is asked of a folder with no record."""
+        """In a folder with no record, name the files whose content shows that keyfold wrote them."""
         return ()
 
     def owns_subfolder(self, folder: Path) -> bool:
@@ -65,8 +65,9 @@ class OutputFolder:
         return False
 
     def _record(self) -> _Record | None:
-        with suppress(ValueError):
-            return _Record.model_validate_json((self.path / RECORD).read_bytes())
+        if is_plain_file(self.path / RECORD):
+            with suppress(ValueError):
+                return _Record.model_validate_json((self.path / RECORD).read_bytes())
         return None
 
     def survey(self) -> tuple[dict[str, str], list[str]]:
@@ -75,14 +76,13 @@ class OutputFolder:
             entries = sorted(self.path.iterdir())
         except FileNotFoundError:
             return {}, []
-        record = self._record() if is_plain_file(self.path / RECORD) else None
-        if record:
+        if record := self._record():
             digests = {entry.name: file_digest(entry) for entry in entries if entry.name in record.sha256}
             ours = {name: found for name, found in digests.items() if found and found in record.sha256[name]}
             ours = ours if record.kind == self.kind else {}
         else:
             ours = {name: found for name in self.recognised() if (found := file_digest(self.path / name))}
-        known = {*ours, *_LITTER, LOCK, *([RECORD] if record else [])}
+        known = {*ours, *_HARMLESS, LOCK, *([RECORD] if record else [])}
         others = [entry for entry in entries if entry.name not in known and not is_partial(entry)]
         return ours, [
             entry.name for entry in others if entry.is_symlink() or not (entry.is_dir() and self.owns_subfolder(entry))
@@ -105,7 +105,7 @@ class OutputFolder:
 
     @contextmanager
     def locked(self, *, private: bool = False, wait: bool = False) -> Iterator[None]:
-        """Create the folder and keep other runs out. If one has it, raise `OutputError`, or with `wait` queue."""
+        """Create the folder and keep other runs out. If one has it, raise `OutputError`, or `wait` for it."""
         with writing(self.path):
             make_folder(self.path, private=private)
             if private:
@@ -154,7 +154,7 @@ class OutputFolder:
         finally:
             with suppress(OSError):
                 remove(staging)
-        with suppress(OutputError):  # The record of both runs serves too.
+        with suppress(OutputError):  # If this fails, the record that lists both runs is still valid.
             self._write_record(new, private=private)
 
     def _write_record(self, *runs: dict[str, str], private: bool) -> None:
@@ -164,7 +164,7 @@ class OutputFolder:
 
     def _move_in(self, staging: Path, names: list[str], old: dict[str, str]) -> None:
         replaced = [name for name in reversed(names) if name in old]
-        # One file is replaced in a single step. Several must all make way first, and come back after an error.
+        # One file is replaced in a single step. Several are moved aside first, and moved back after an error.
         several = len(replaced) > 1
         moves = [(self.path / name, staging / "old" / name) for name in replaced if several]
         with ExitStack() as undo:

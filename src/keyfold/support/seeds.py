@@ -1,4 +1,4 @@
-"""Seeds that belong to a piece of work, and a fence around the global generators."""
+"""Derives a seed for each piece of work, and seeds the global generators for a block."""
 
 import hashlib
 import random
@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import numpy as np
 import torch
 
-_fenced: ContextVar[bool] = ContextVar("fenced", default=False)
+_inside_fork_rng: ContextVar[bool] = ContextVar("inside_fork_rng", default=False)
 
 
 def fresh_seed() -> int:
@@ -46,17 +46,17 @@ def fork_rng(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of torch, NumPy and Python for the block, and put them back after it."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     devices, kind = ([device], device.type) if _has_own_generator(device) else ([], "cpu")
-    token = _fenced.set(True)
+    token = _inside_fork_rng.set(True)
     try:
         with torch.random.fork_rng(devices, device_type=kind):
             seed_globals(seed, device)
             yield
     finally:
-        _fenced.reset(token)
+        _inside_fork_rng.reset(token)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
 
 
 def query_generator(device: torch.device) -> torch.Generator:
-    """Return a defence's randomness for one query: unpredictable in use, repeatable in training and under attack."""
-    return generator_for(int(torch.randint(2**62, ())) if _fenced.get() else fresh_seed(), device)
+    """Return a defence's randomness for one query: repeatable inside `fork_rng`, and otherwise unpredictable."""
+    return generator_for(int(torch.randint(2**62, ())) if _inside_fork_rng.get() else fresh_seed(), device)
