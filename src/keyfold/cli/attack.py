@@ -29,8 +29,7 @@ def attack(
     out: Annotated[Path, Option(help="The folder for the PNG files, attack.csv and attack.png.")] = Path("adv"),
     method: Annotated[str | None, Option(help=f"{_METHODS}. By default pgd, or fmn with no budget.")] = None,
     threats: Annotated[
-        list[str] | None,
-        Option("--threat", help="linf:8/255, l2:0.5, l0:3, or a norm alone for the smallest change."),
+        list[str] | None, Option("--threat", help="linf:8/255, l2:0.5, l0:3, or a norm alone for the smallest change.")
     ] = None,
     target: Annotated[str | None, Option(help="The class to reach. By default any wrong one.")] = None,
     limit: options.Limit = None,

@@ -80,19 +80,9 @@ def audit(
             (out / UNFINISHED).mkdir(mode=0o700, exist_ok=True)
             # Checkpoints are kept by command line, so that finishing this audit spares those of an interrupted one.
             kept = out / UNFINISHED / digest_of(models, data, threat, settings, limit, seed)
-            report = kf.audit(
-                named,
-                loaded,
-                threat or None,
-                limit=limit,
-                surrogates=others,
-                control=control,
-                unlabelled=unlabelled,
-                allow_chance=allow_chance,
-                seed=seed,
-                checkpoints=kept,
-                **settings,
-            )
+            given = options.given_for(kf.audit, context) | settings
+            given.update(data=loaded, surrogates=others)
+            report = kf.audit(named, threat=threat or None, checkpoints=kept, **given)
             report.save(out)
             discard_checkpoints(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
     show(report, out)
@@ -113,10 +103,8 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     if unlabelled:
         paths, images = read_images([source], preprocessing, size=size)
         return unlabelled_data(images, classes or (), preprocessing, tuple(map(str, paths)))
-    read = kf.load_data if seen else kf.load_test
-    return read(
-        source, size=size, preprocessing=preprocessing, classes=classes, trained_on=torch.cat(seen) if seen else None
-    )
+    read, trained_on = (kf.load_data, torch.cat(seen)) if seen else (kf.load_test, None)
+    return read(source, size=size, preprocessing=preprocessing, classes=classes, trained_on=trained_on)
 
 
 def show(report: "kf.Report", out: Path) -> None:
@@ -132,9 +120,8 @@ def show(report: "kf.Report", out: Path) -> None:
         notes += [(one.model, str(text)) for text in (*skipped, *one.findings)]
     for text in dict.fromkeys(text for _, text in notes):
         about = [model for model, same in notes if same == text]
-        console.print(
-            f"- {', '.join(about)}: {text}" if len(about) < len(report.everyone) else f"- {text}", soft_wrap=True
-        )
+        prefix = f"{', '.join(about)}: " if len(about) < len(report.everyone) else ""
+        console.print(f"- {prefix}{text}", soft_wrap=True)
     console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
 
 

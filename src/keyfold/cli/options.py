@@ -29,13 +29,8 @@ def _per_channel(text: str) -> Any:
     return Option(help=text, parser=_numbers, metavar="NUMBERS", rich_help_panel=_MODEL_PANEL)
 
 
-DataArgument = Annotated[
-    str,
-    Argument(
-        metavar="DATA",
-        help="'sample'; a folder of class folders, IDX, CIFAR or Parquet files; a CSV or .npz; or hf:OWNER/NAME.",
-    ),
-]
+_DATA_HELP = "'sample'; a folder of class folders, IDX, CIFAR or Parquet files; a CSV or .npz; or hf:OWNER/NAME."
+DataArgument = Annotated[str, Argument(metavar="DATA", help=_DATA_HELP)]
 MODEL_HELP = "A bundle's folder; file.py:factory, package.module:factory, timm:NAME, hf:NAME; an .onnx file; or a URL."
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 BundleArgument = Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.")]

@@ -25,7 +25,7 @@ NOTES = (
 )
 
 _TRANSFERRED = "Undefended target, %"
-_MAX_MIX = 1.0  # An epoch holds at most as many adversarial examples as clean images.
+_MAX_MIX = 1.0  # A batch holds at most as many adversarial examples as clean images.
 # The strengths that are tried, in order.
 _BUDGETS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 _OVERSHOOTS = (0.02, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)

@@ -154,16 +154,16 @@ class _Experiments:
         method = OnePixel(scale.population, scale.generations, labels_only=labels_only, give_up=scale.pixel_give_up)
         return AttackSetup(L0(count), method, stop_early)
 
+    def attack_each(self, column: Column, test: Split, setup: AttackSetup) -> list[Attacked]:
+        return [self.lab.attack(submodel(column.model, subset), test, setup) for subset in column.subsets]
+
     def direct_attack(self, name: str, title: str, columns: dict[str, Column], *, labels_only: bool) -> Table:
         test = self.lab.test_images(self.scale.pixel_images)
         rows = {"Original": errors(columns, *test)}
         with self.lab.stage(f"OnePixel for {name}"):
             for row, count in _PIXELS.items():
                 setup = self._pixel_setup(count, labels_only=labels_only)
-                results = {
-                    heading: [self.lab.attack(submodel(column.model, subset), test, setup) for subset in column.subsets]
-                    for heading, column in columns.items()
-                }
+                results = {heading: self.attack_each(column, test, setup) for heading, column in columns.items()}
                 rows[row] = {heading: fmean(percent(one.success) for one in runs) for heading, runs in results.items()}
                 if not labels_only:
                     self.made[f"{row}, on vanilla"] = results["Vanilla"][0]

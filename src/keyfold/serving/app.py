@@ -10,7 +10,7 @@ from keyfold.support.errors import needs_extra, require
 from keyfold.training import Classifier
 
 with needs_extra("serve"):
-    from fastapi import FastAPI, Request, Response, Security
+    from fastapi import Depends, FastAPI, Request, Response, Security
     from fastapi.responses import PlainTextResponse
     from fastapi.security import HTTPBearer
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -50,7 +50,7 @@ def create_app(
     # This only describes the token in the API's documentation; `guard` checks it.
     secured = [Security(HTTPBearer(auto_error=False))] if token else []
 
-    def guard(request: Request) -> None:
+    async def guard(request: Request) -> None:
         admit(token, request.headers.get("authorization", ""), request.headers.get("host", ""))
 
     @app.post(
@@ -64,7 +64,7 @@ def create_app(
         """Classify image files: a form of one or more, or a single one as the body. One bad file fails them all."""
         start = time.perf_counter()
         try:
-            guard(request)
+            await guard(request)
             predictions = await service.predict(request)
         except Refusal as refusal:
             service.metrics.requests.labels(refusal.status_code).inc()
@@ -73,16 +73,14 @@ def create_app(
         service.metrics.seconds.observe(time.perf_counter() - start)
         return Response(predictions.model_dump_json(exclude_unset=True), media_type="application/json")
 
-    @app.get(METADATA, dependencies=secured)
-    async def metadata(request: Request) -> Metadata:
+    @app.get(METADATA, dependencies=[*secured, Depends(guard)])
+    async def metadata() -> Metadata:
         """Describe the classes, the input and the limits."""
-        guard(request)
         return service.metadata
 
-    @app.get("/metrics", response_class=PlainTextResponse, dependencies=secured)
-    async def metrics(request: Request) -> Response:
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=[*secured, Depends(guard)])
+    async def metrics() -> Response:
         """Report the work done, for Prometheus."""
-        guard(request)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.head("/health", include_in_schema=False)

@@ -21,7 +21,7 @@ CAP_VARIABLE = "KEYFOLD_CACHE_GB"
 DEFAULT_CAP_GB = 20
 
 
-def _size_and_time(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         status = path.lstat()
         return status.st_size, status.st_mtime_ns
@@ -48,11 +48,7 @@ class CacheEntry(BaseModel):
 
     def intact(self) -> dict[Path, int]:
         """Return the sizes of its files that are still as keyfold wrote them."""
-        return {
-            self.path / name: stamp[0]
-            for name, stamp in self.files.items()
-            if _size_and_time(self.path / name) == stamp
-        }
+        return {self.path / name: stamp[0] for name, stamp in self.files.items() if _stamp(self.path / name) == stamp}
 
     def remove(self) -> None:
         """Delete those files. A run that has one mapped keeps its pixels; Windows refuses, and the file stays."""
@@ -82,7 +78,7 @@ def cache_cap() -> float:
 
 def mark_used(folder: Path, names: Iterable[str]) -> None:
     """List files of a cache `folder` as just used. The caller holds the folder's lock."""
-    files = {name: stamp for name in names if (stamp := _size_and_time(folder / name))}
+    files = {name: stamp for name in names if (stamp := _stamp(folder / name))}
     entry = CacheEntry(folder=folder.relative_to(cache_home()).as_posix(), files=files, used=time.time_ns())
     with suppress(KeyfoldError):  # A full disk must not keep a run from what is cached.
         write_atomic(entry.index_file, entry.model_dump_json().encode(), private=True)
