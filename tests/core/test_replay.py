@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -104,10 +105,22 @@ def test_a_recording_outlives_the_route_that_made_it(monkeypatch, replays):
     goal, gradients = Goal(decisions(model, images)), []
     with open_oracle(model, images) as oracle:
         for _ in range(2):
-            route = oracle.through(oracle.path)
-            gradients += [route.gradient(images, goal, margin).gradient for _ in range(15)]
-            del route
+            path = oracle.through(oracle.path)
+            gradients += [path.gradient(images, goal, margin).gradient for _ in range(15)]
+            del path
             gc.collect()
             litter = [torch.full((64,), torch.nan, device="cuda") for _ in range(2000)]
     assert replays and litter
     torch.testing.assert_close(gradients, gradients[:1] * 30, atol=1e-3, rtol=1e-2)
+
+
+def test_a_loss_of_the_users_own_is_never_replayed(monkeypatch):
+    images, recorded = pictures(4), []
+    goal = Goal(decisions(network(), images))
+    with open_oracle(network(), images) as oracle:
+        spy = SimpleNamespace(run=lambda name, work, *inputs: recorded.append(name) or work(*inputs))
+        monkeypatch.setattr(oracle.passes, "_replays", spy)
+        oracle.gradient(images, goal, lambda logits, goal: margin(logits, goal) / logits.std().item())
+        assert not recorded
+        oracle.gradient(images, goal, margin)
+        assert len(recorded) == 1

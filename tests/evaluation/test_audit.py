@@ -178,3 +178,29 @@ def test_a_report_replaces_only_a_report(keyed_report, tmp_path):
         with pytest.raises(kf.KeyfoldError, match="other work"):
             keyed_report.save(folder)
         assert [file.read_text() for file in folder.iterdir()] == ["mine"]
+
+
+class _WithStage(kf.Victim):
+    def __init__(self, model, stage):
+        super().__init__()
+        self.model, self.stage = model, stage
+
+    def forward(self, images):
+        return self.model(images)
+
+    def adaptive_stages(self, threat, steps):
+        return [self.stage]
+
+
+@pytest.mark.parametrize("choice", [{"within": 0.1}, {"targets": 2}, {"images": "checked"}])
+def test_a_defences_stage_runs_on_surrogates_without_the_models_margins(trained, small_data, choice):
+    model = _WithStage(trained("plain").members[0], kf.Stage(kf.attacks.IFGSM(2), **choice))
+    report = kf.audit(model, small_data, "linf:0.01", attackers="transfer", surrogates=model, **QUICK)
+    (run,) = (run for run in report.attacks if run.method == "IFGSM")
+    assert run.tried >= round(report.robust_accuracy["transfer"] * report.images) > 12
+
+
+def test_an_extra_attack_on_scores_is_refused_where_there_are_none(trained, small_data):
+    network = trained("plain").members[0]
+    with pytest.raises(kf.KeyfoldError, match="Square needs scores, and the model shows none"):
+        kf.audit(lambda x: network(x).argmax(1), small_data, "linf:0.1", extra_attacks=[kf.attacks.Square(9)], **WHITE)

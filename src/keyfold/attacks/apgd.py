@@ -57,19 +57,17 @@ class APGD(GradientSteps):
                 self._climb(search, state)
 
     def _climb(self, search: Search, state: _APGDState) -> None:
-        threat, checkpoints = search.threat, self._checkpoints()
-        detour = self.loss != "ce" and search.goal.targets is None
-        loss = lead if detour and self.loss == "margin" else LOSSES[self.loss]
+        threat, checkpoints, patience = search.threat, self._checkpoints(), _PATIENCE if self.give_up else None
+        untargeted = self.loss != "ce" and search.goal.targets is None
+        loss = lead if untargeted and self.loss == "margin" else LOSSES[self.loss]
         state.step_size, state.rises = search.full(2 * threat.radius), search.full(0)
         state.loss = state.best_loss = state.checked_loss = search.full(-math.inf)
         state.best_gradient, state.halved = torch.zeros_like(state.point), search.full(0).bool()
         for step in range(self.steps + 1):
             aim = Goal(search.goal.labels, search.goal.targets if self.loss == "ce" else state.target)
             seen = search.gradient(state.point, loss, aim)
-            hopeless = None
-            if self.give_up:
-                margin = seen.margin if self.loss == "ce" else -seen.loss
-                hopeless = _PATIENCE.exhausted(search, state, margin, step, self.steps, seen.gradient)
+            margin = seen.margin if self.loss == "ce" else -seen.loss
+            hopeless = patience.exhausted(search, state, margin, step, self.steps, seen.gradient) if patience else None
             gradient, higher = seen.gradient, per_image(seen.loss > state.best_loss, state.point)
             state.rises, state.loss = state.rises + (seen.loss > state.loss), seen.loss
             state.best_loss = torch.fmax(state.best_loss, seen.loss)
@@ -92,7 +90,7 @@ class APGD(GradientSteps):
                 return
 
     def _checkpoints(self) -> dict[int, int]:
-        """Map each step at which the step size may halve to the number of steps since the last such."""
+        """Map each step at which the step size may halve to the steps since the last one, on the paper's schedule."""
         checkpoints, step, share = {}, 0, 0.22
         while step < self.steps:
             gap = max(1, int(share * self.steps))

@@ -26,6 +26,9 @@ def _for_json(value: Any) -> Any:
 class Attack(ABC):
     """Base of all attacks: settings in a frozen dataclass, and one loop over a `Search`."""
 
+    access: ClassVar[Access] = Access.GRADIENTS
+    """What it must see of the model."""
+
     norms: ClassVar[tuple[str, ...] | None] = None
     """The names of the threats that it works in, or `None` if it works in any."""
 
@@ -36,7 +39,7 @@ class Attack(ABC):
     """Whether it can aim at a chosen class."""
 
     starts_clean: ClassVar[bool] = False
-    """Whether its first pass offers the clean image, which then needs no check of its own."""
+    """Whether its first pass is on the clean image, so that no separate pass need check that image."""
 
     def __post_init__(self) -> None:
         """Check the fields that keyfold's own attacks declare. A user's field may hold anything."""
@@ -57,11 +60,6 @@ class Attack(ABC):
     def name(self) -> str:
         """What reports and messages call it."""
         return type(self).__name__
-
-    @property
-    def access(self) -> Access:
-        """What it must see of the model."""
-        return Access.GRADIENTS
 
     @property
     def settings(self) -> dict[str, Any]:

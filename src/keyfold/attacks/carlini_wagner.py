@@ -13,12 +13,11 @@ from keyfold.support.images import per_image
 from keyfold.threats.l0 import top_pixels
 from keyfold.threats.norm import TINY, feasible, l2_size
 
-_BETAS = (0.8, 0.99)
-_MOST_TIGHTENINGS = 10
+_BETAS = (0.8, 0.99)  # Adam's.
+_MOST_TIGHTENINGS = 10  # In L∞ and L0, the step budget allows for this many solves beyond `searches`.
 
 
 class _CWState(State):
-    point: Tensor
     constant: Tensor
     mean: Tensor  # Adam's first moment.
     square: Tensor  # Adam's second moment.
@@ -74,9 +73,9 @@ class CarliniWagner(Attack):
         state.clock, state.age = state.clock + 1, state.age + 1
         state.mean = state.mean.lerp(gradient, 1 - _BETAS[0])
         state.square = state.square.lerp(gradient.square(), 1 - _BETAS[1])
-        cooling = 0.02 + (1 + torch.cos(math.pi * (state.age / self.steps).clamp(max=1))) / 2
+        decay = 0.02 + (1 + torch.cos(math.pi * (state.age / self.steps).clamp(max=1))) / 2
         unbiased = (1 - _BETAS[1] ** state.clock).sqrt() / (1 - _BETAS[0] ** state.clock)
-        rate = (size if self.step_size is None else self.step_size) * cooling * unbiased
+        rate = (size if self.step_size is None else self.step_size) * decay * unbiased
         state.point = (state.point - per_image(rate, gradient) * state.mean / (state.square.sqrt() + TINY)).clamp(0, 1)
 
     def _penalise(self, search: Search, state: _CWState, gradient: Tensor, gap: Tensor) -> None:
@@ -128,10 +127,8 @@ class CarliniWagner(Attack):
             after_failure = torch.where(found, nearest * state.shrink, 2 * state.bound)
             following = torch.where(seen.fooled, state.bound * state.shrink, after_failure)
             state.bound = torch.where(seen.fooled | failed, following, state.bound).clamp(max=1)
-            state.solves, state.age = (
-                state.solves + (failed & (found | (state.bound >= 1))),
-                state.age * ~(failed | seen.fooled),
-            )
+            state.solves = state.solves + (failed & (found | (state.bound >= 1)))
+            state.age = state.age * ~(failed | seen.fooled)
             if not search.retire(state.solves >= self.searches):
                 return
 

@@ -40,13 +40,11 @@ def check_fit(method: Attack, threat: Threat, access: Access, *, targeted: bool)
 
     def demand(able: Callable[[Attack], bool], lack: str) -> None:
         if not able(method):
-            others = {type(other).__name__: other for other in (kind() for kind in METHODS.values())}
-            others["OnePixel"] = others["OnePixel"] if access > Access.LABELS else attacks.OnePixel(labels_only=True)
-            names = [
-                name + ("(labels_only=True)" if getattr(other, "labels_only", False) else "")
-                for name, other in others.items()
-                if other.supports(threat) and able(other)
-            ]
+            others = {kind.__name__: kind() for kind in METHODS.values()}
+            if access == Access.LABELS:
+                del others["OnePixel"]
+                others["OnePixel(labels_only=True)"] = attacks.OnePixel(labels_only=True)
+            names = [name for name, other in others.items() if other.supports(threat) and able(other)]
             raise SettingError(f"{method.name} {lack}; in {threat.name} these can: {', '.join(names) or 'none'}")
 
     demand(lambda other: other.supports(threat), f"does not work in {threat.name}")

@@ -13,12 +13,8 @@ from keyfold.core.search import Answer, Search, State
 from keyfold.support.images import per_image
 from keyfold.threats.norm import TINY, feasible
 
-_CAUTIOUS = 3
-_BACK_OFFS = 3
-
-
-class _DeepFoolState(State):
-    point: Tensor
+_CAUTIOUS = 3  # So many first steps are kept short.
+_BACK_OFFS = 3  # The most queries that are spent on cutting back a step that went too far.
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,15 @@ class DeepFool(Attack):
     targeted = False
 
     def run(self, search: Search) -> None:
-        threat, state = search.norm, search.begin(_DeepFoolState)
+        threat, state = search.norm, search.begin(State)
         state.point = search.origin
         for step in range(self.steps):
             count = -(-self.candidates // 2) if step else self.candidates
             seen = search.gradient(state.point, _leads(count), offer=False)
             gradients = feasible(seen.gradient, state.point[:, None])
-            # A slope that counts the values held at 0 or 1 gives short steps, which follow a bend but close in slowly.
+            # Counting values that are stuck at 0 or 1 overstates the slope. The shorter steps follow a curved boundary.
             slopes = threat.dual((seen.gradient if step < _CAUTIOUS else gradients).flatten(0, 1)).view(len(search), -1)
-            # The floor grows, so that an image stuck just short of the real decision gets across.
+            # The overshoot grows with each step, so that an image stuck just short of the boundary gets across.
             gaps = seen.loss.abs() + search.overshoot(seen.logits, 1.3**step)[:, None]
             distance, nearest = torch.where(slopes > TINY, gaps / slopes, math.inf).min(1)
             gradient = gradients[torch.arange(len(search), device=nearest.device), nearest]

@@ -12,14 +12,10 @@ from keyfold.support.images import per_image
 from keyfold.threats import Norm
 from keyfold.threats.norm import TINY
 
-_LEAN = 0.1
-_OVERSHOOT = 1.05
-_BACK = 0.9
-_NEWTON_STEPS = 8
-
-
-class _FABState(TargetedState):
-    point: Tensor
+_LEAN = 0.1  # The paper's alpha_max: the most weight that the step from the original image gets.
+_OVERSHOOT = 1.05  # The paper's eta: each step goes this many times as far as the linearised boundary.
+_BACK = 0.9  # The paper's beta: after a success, the change shrinks to this share.
+_NEWTON_STEPS = 8  # For each projection onto the linearised boundary within [0, 1].
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class FAB(Attack):
 
     def run(self, search: Search) -> None:
         threat, targets = search.norm, search.goal.targets
-        for state in search.in_turn(_FABState, search.targets(self.candidates)):
+        for state in search.in_turn(TargetedState, search.targets(self.candidates)):
             state.point = search.origin
             for step in range(self.steps):
                 goal = Goal(search.goal.labels, state.target)

@@ -12,12 +12,11 @@ from keyfold.core.search import GradientPass, Search, State
 from keyfold.support.images import per_image
 from keyfold.threats.norm import TINY, feasible, unit
 
-_OPENING = 0.16
-_HURRY = 4
+_OPENING = 0.16  # The share of the steps that use cross-entropy, before the margin loss takes over.
+_HURRY = 4  # How many times as fast an image that has stopped improving goes through the schedule.
 
 
 class _FMNState(State):
-    point: Tensor
     radius: Tensor
     heading: Tensor  # The running mean of the gradient's direction.
     phase: Tensor  # The share of the schedule that is done.
@@ -53,18 +52,17 @@ class FMN(Attack):
             # Cross-entropy draws on every wrong class, so it finds the nearest boundary more often than the margin.
             seen = search.gradient(state.point, log_odds if step < _OPENING * self.steps else margin)
             nearest, gradient = search.nearest, feasible(seen.gradient, state.point)
-            cooling = (1 + torch.cos(math.pi * state.phase)) / 2
+            decay = (1 + torch.cos(math.pi * state.phase)) / 2
             size = threat.size(state.point - search.origin)
-            state.radius = self._radius(search, state.radius, size, seen, threat.dual(gradient), cooling)
-            state.heading = state.heading.lerp(
-                unit(seen.gradient if sparse else gradient), 1 - threat.boundary_momentum
-            )
+            state.radius = self._radius(search, state.radius, size, seen, threat.dual(gradient), decay)
+            direction = unit(seen.gradient if sparse else gradient)
+            state.heading = state.heading.lerp(direction, 1 - threat.boundary_momentum)
 
             if sparse:
-                state.point = threat.step(search.origin, state.point, state.heading, cooling, state.radius)
+                state.point = threat.step(search.origin, state.point, state.heading, decay, state.radius)
             else:
                 shortfall = 1.05 * (state.radius - size) * ~nearest.isfinite()
-                length = threat.euclidean_step(self.step_size * (0.01 + cooling) * state.radius, gradient, shortfall)
+                length = threat.euclidean_step(self.step_size * (0.01 + decay) * state.radius, gradient, shortfall)
                 moved = state.point + per_image(length, gradient) * unit(state.heading)
                 state.point = threat.project(search.origin, moved, state.radius)
 
@@ -76,11 +74,11 @@ class FMN(Attack):
 
     @staticmethod
     def _radius(
-        search: Search, radius: Tensor, size: Tensor, seen: GradientPass, slope: Tensor, cooling: Tensor
+        search: Search, radius: Tensor, size: Tensor, seen: GradientPass, slope: Tensor, decay: Tensor
     ) -> Tensor:
         """Shrink the ball after a success and widen it after a failure, faster when the boundary is far away."""
         nearest, sparse = search.nearest, search.norm.sparse
-        rate = 0.001 + (0.2 if sparse else 0.08) * cooling
+        rate = 0.001 + (0.2 if sparse else 0.08) * decay
         to_boundary = seen.margin.abs() / slope.clamp_min(TINY)
         wider = torch.where(nearest.isfinite(), radius, torch.fmax(size + to_boundary, radius)) * (1 + rate)
         narrower = torch.minimum(radius * (1 - rate), nearest).fmin((size - to_boundary / 2).clamp_min(0.6 * size))

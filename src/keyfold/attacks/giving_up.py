@@ -7,14 +7,13 @@ from torch import Tensor
 
 from keyfold.core.search import Search, State
 
-_PLATEAU = 0.01
-_LINEAR_ERROR = 3
+_PLATEAU = 0.01  # An image is on a plateau until its margin has fallen by this share of what is left.
+_LINEAR_ERROR = 3  # A safety factor on the fall in margin that the gradient predicts.
 
 
 class Progress(State):
-    """The state of an attack that may give up. `Patience` keeps all but `point`."""
+    """The state of an attack that may give up. `Patience` maintains these fields."""
 
-    point: Tensor
     first_margin: Tensor
     least_margin: Tensor
     earlier_margin: Tensor  # The least margin one window ago.
@@ -23,11 +22,12 @@ class Progress(State):
 
 @dataclass(frozen=True)
 class Patience:
-    """Gives up on an image only when every sign agrees that its margin will not reach 0.
+    """Gives up on an image only if all of these hold.
 
-    Progress is slowing, and its pace over the last `window` steps would fall short even if it lasted. So would
-    `reserve` times the progress so far (less as the steps run out), plus three times the most that the gradient
-    promises within the budget.
+    1. The margin fell little faster in the last `window` steps than in the window before.
+    2. At that pace it would not reach 0 in the steps that are left.
+    3. The margin exceeds `reserve` times its fall so far (scaled by the share of steps left), plus a multiple of the
+       largest fall that the gradient predicts within the budget.
     """
 
     window: int
@@ -49,11 +49,11 @@ class Patience:
         # On a plateau, as saturated units make, neither the pace nor the gradient says what lies beyond.
         slowing = (gain <= 1.1 * state.gain) & (progress > _PLATEAU * least)
         state.earlier_margin, state.gain = least, gain
-        hope = self.reserve * (1 - step / steps) * progress
+        possible_fall = self.reserve * (1 - step / steps) * progress
         if gradient is not None:
             threat, centre = search.threat, search.threat.identity(search.origin)
             corner = centre.add(threat.steepest(gradient, centre), alpha=threat.radius)
-            promise = (gradient * (threat.project(search.origin, corner) - state.point)).flatten(1).sum(1)
-            hope = hope + _LINEAR_ERROR * promise.clamp_min(0)
-        hopeless: Tensor = slowing & (least > hope) & (least > gain * (steps - step) / self.window)
+            predicted = (gradient * (threat.project(search.origin, corner) - state.point)).flatten(1).sum(1)
+            possible_fall = possible_fall + _LINEAR_ERROR * predicted.clamp_min(0)
+        hopeless: Tensor = slowing & (least > possible_fall) & (least > gain * (steps - step) / self.window)
         return hopeless

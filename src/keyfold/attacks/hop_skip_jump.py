@@ -13,15 +13,14 @@ from keyfold.core.search import Search, State
 from keyfold.support.images import per_image
 from keyfold.threats.norm import feasible, l2_size, unit
 
-_START_TRIES = 100
-_IMAGE_TRIES = 12
-_BISECTIONS = 9
-_HALVINGS = 6
-_FIRST_PROBES = 30
+_START_TRIES = 100  # The most queries that are spent on finding a starting point.
+_IMAGE_TRIES = 12  # After so many, noise replaces any other image whose class would not meet the goal.
+_BISECTIONS = 9  # For each return to the boundary.
+_HALVINGS = 6  # How often a step that fails is halved.
+_FIRST_PROBES = 30  # Queries for the first estimate of the normal. They grow with the square root of the step.
 
 
 class _HopSkipJumpState(State):
-    point: Tensor
     found: Tensor  # Whether a starting point is known.
     record: Tensor  # The distance at the last check for progress.
     low: Tensor  # The bisection's bounds, as shares of the way from the origin to the point.
@@ -43,10 +42,7 @@ class HopSkipJump(Attack):
 
     norms = ("l2",)
     minimal = True
-
-    @property
-    def access(self) -> Access:
-        return Access.LABELS
+    access = Access.LABELS
 
     def run(self, search: Search) -> None:
         state = search.begin(_HopSkipJumpState)
@@ -111,22 +107,20 @@ class HopSkipJump(Attack):
 
     @staticmethod
     def _normal(search: Search, points: Tensor, probes: int, step: int) -> Tensor:
-        """Estimate the part of the normal that is square to the change, from the answers in random directions."""
+        """Estimate the part of the normal that is orthogonal to the change, from queries in random directions."""
         count, channels, height, width = points.shape
         reach = 0.1 * l2_size(points - search.origin)
         if search.eight_bit:
             reach = reach.clamp_min(math.sqrt(points[0].numel()) / 255)
         # Smooth directions find most of a normal with fewer probes; every third step looks for the fine detail.
-        coarse = (
-            (height, width) if step % 3 == 0 else (min(height, 32, -(-height // 2)), min(width, 32, -(-width // 2)))
-        )
+        coarse = [side if step % 3 == 0 else min(32, math.ceil(side / 2)) for side in (height, width)]
         signed, total, votes = torch.zeros_like(points), torch.zeros_like(points), search.full(0)
         asked, outward = 0, unit(points - search.origin)[:, None]
         while asked < probes:
             fan = search.fan(probes - asked)
             noise = unit(F.interpolate(search.randn(count * fan, channels, *coarse), (height, width), mode="bilinear"))
             noise = noise.view(count, fan, channels, height, width)
-            # Only a turn about the origin is sought, or smooth probes would pull the change away from a rough normal.
+            # Probe only sideways. Otherwise smooth probes would pull the change away from a normal that is rough.
             noise -= (noise * outward).sum((2, 3, 4), keepdim=True) * outward
             tried = (points[:, None] + per_image(reach, noise) * noise).clamp_(0, 1)
             side = search.query(tried, offer=False).fooled * 2.0 - 1

@@ -12,10 +12,10 @@ from keyfold.attacks.random_search import paint
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 
-_SCALE = 0.5
-_FRESH_SHARE = 0.4
-_LEAST_BATCH = 32
-_LEAST_SPAN = 400
+_SCALE = 0.5  # Differential evolution's F: a mutation is 1 to 2 times this share of a difference of two members.
+_FRESH_SHARE = 0.4  # The share of mutated pixels that are drawn anew.
+_MOST_AT_ONCE = 32  # The most members of each image's population that are queried at once.
+_LEAST_SPAN = 400  # The fewest queries between two checks for progress.
 _PATIENCE = Patience(window=1, reserve=3)
 
 
@@ -45,7 +45,7 @@ class OnePixel(Attack):
     norms = ("l0",)
 
     @property
-    def access(self) -> Access:
+    def access(self) -> Access:  # type: ignore[override]
         return Access.LABELS if self.labels_only else Access.SCORES
 
     def run(self, search: Search) -> None:
@@ -64,7 +64,7 @@ class OnePixel(Attack):
         while asked < left:
             # A generation is bred and judged in parts, so that a broken image leaves at once and memory stays flat.
             first = asked % self.population
-            fan = search.fan(min(_LEAST_BATCH, self.population - first, left - asked))
+            fan = search.fan(min(_MOST_AT_ONCE, self.population - first, left - asked))
             part = slice(first, first + fan)
             if asked < self.population:
                 children = state.genes[:, part]

@@ -54,7 +54,7 @@ class PGD(Attack):
                 state.point = threat.identity(search.origin)
             state.velocity = torch.zeros_like(state.point)
             for step in range(self.steps):
-                # In training, a single step's result is the step, so its starting point is no candidate.
+                # Single-step training wants the point after the step, so the start is not a candidate there.
                 seen = search.gradient(state.point, loss, offer=self.steps > 1 or search.stop_early)
                 hopeless = None
                 if give_up:

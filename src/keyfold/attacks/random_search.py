@@ -14,6 +14,7 @@ from keyfold.core.search import Search
 from keyfold.support.images import per_image
 from keyfold.threats.norm import l2_size, unit
 
+# The shares of the query budget after which the change to each candidate shrinks, as in the Square paper.
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
@@ -27,9 +28,7 @@ class _RandomSearch(Attack):
     queries: int = 5000
     give_up: bool = True
 
-    @property
-    def access(self) -> Access:
-        return Access.SCORES
+    access = Access.SCORES
 
     def run(self, search: Search) -> None:
         state, steps = search.begin(_RandomSearchState), self.queries // search.repeats
@@ -38,10 +37,8 @@ class _RandomSearch(Attack):
             return
         state.choice = self._first(search)
         state.margin = search.query(self._render(search, state.choice)).margin
-        hopeless = None
         for step in range(steps - 1):
-            if self.give_up:
-                hopeless = patience.exhausted(search, state, state.margin, step, steps, None)
+            hopeless = patience.exhausted(search, state, state.margin, step, steps, None) if self.give_up else None
             if not search.retire(hopeless):
                 return
             halvings = sum(step / steps > share for share in _HALVINGS)
@@ -124,7 +121,7 @@ class Square(_RandomSearch):
             # A square that changes nothing would waste a query, so it takes the opposite colour.
             same = ((choice == colour) | ~inside).flatten(1).all(1)
             return torch.where(inside, torch.where(per_image(same, colour), -colour, colour), choice)
-        # In L2 the square takes over half the mass of a second one, and whatever clipping to [0, 1] had wasted.
+        # In L2 the square gains about half the squared length of a second square, and what clipping had wasted.
         choice = self._render(search, choice) - search.origin
         held = choice * inside
         rest = (choice - held) * (1 - 0.3 * _covers(_window(search, side), side))
@@ -167,7 +164,7 @@ class SparseRS(_RandomSearch):
 
     norms = ("l0",)
 
-    def _drawn(self, search: Search, pixels: int) -> Tensor:
+    def _random_pixels(self, search: Search, pixels: int) -> Tensor:
         """Return N×`pixels` rows of a place followed by a colour."""
         count, channels, height, width = search.origin.shape
         places = search.randint(height * width, count, pixels)
@@ -179,7 +176,7 @@ class SparseRS(_RandomSearch):
     def _first(self, search: Search) -> Tensor:
         pixels = int(min(search.norm.radius, search.norm.widest(search.origin.shape)))
         if search.start is None:
-            return self._drawn(search, pixels)
+            return self._random_pixels(search, pixels)
         places = (search.start - search.origin).abs().sum(1).flatten(1).topk(pixels).indices
         colours = search.start.flatten(2).gather(2, places[:, None].expand(-1, search.origin.shape[1], -1))
         return torch.cat([places[..., None], colours.transpose(1, 2) > 0.5], 2)
@@ -187,7 +184,7 @@ class SparseRS(_RandomSearch):
     def _changed(self, search: Search, choice: Tensor, halvings: int) -> Tensor:
         moved = max(1, round(0.3 * choice.shape[1] / (1 + halvings)))
         slots = search.rand(*choice.shape[:2]).topk(moved).indices
-        return choice.scatter(1, slots[..., None].expand(-1, -1, choice.shape[2]), self._drawn(search, moved))
+        return choice.scatter(1, slots[..., None].expand(-1, -1, choice.shape[2]), self._random_pixels(search, moved))
 
     def _render(self, search: Search, choice: Tensor) -> Tensor:
         return paint(search.origin, choice[..., 0], choice[..., 1:].float())

@@ -10,7 +10,7 @@ from keyfold.core.oracle import Access
 from keyfold.core.search import Search, State
 from keyfold.support.images import per_image
 
-_TOLERANCE = 5e-4
+_TOLERANCE = 5e-4  # The search for the boundary's radius stops at this precision.
 
 
 class _RaySState(State):
@@ -36,10 +36,7 @@ class RayS(Attack):
     norms = ("linf",)
     minimal = True
     targeted = False
-
-    @property
-    def access(self) -> Access:
-        return Access.LABELS
+    access = Access.LABELS
 
     def run(self, search: Search) -> None:
         state = search.begin(_RaySState)

@@ -1,4 +1,4 @@
-"""Runs an attack in shards, and alone decides what succeeded."""
+"""Runs an attack in shards, and verifies its results. Success is decided here and nowhere else."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from keyfold.support.progress import progress
 from keyfold.support.seeds import derive_seed, fresh_seed, generator_for, seed_globals
 from keyfold.threats import Norm, Threat, parse_threat
 
-_ADAPTIVE_STEPS = 20
+_ADAPTIVE_STEPS = 20  # What `attack` gives each of a defence's own stages.
 # Below this many passes of one image, finding shortcuts costs more than they save.
 _WORTH_TUNING = 16
 # The probe's search for randomness takes about 1% of the attack's own passes.
@@ -100,10 +100,9 @@ def attack(
         labels = check_labels(labels, len(images), oracle.classes)
         if target is not None:
             target = torch.as_tensor(target)
-            target = check_labels(
-                target if target.ndim else target.expand(len(images)), len(images), oracle.classes, "targets"
-            )
-        # In bfloat16, a single step would save less than the check of the clean images that it then needs.
+            target = target if target.ndim else target.expand(len(images))
+            target = check_labels(target, len(images), oracle.classes, "targets")
+        # bfloat16 needs an extra float32 pass on the clean images, which costs more than it saves on a single step.
         oracle = oracle.under(threat, reduce=steps > 1) if options["gradients"] else oracle
         run = run_adaptively if adaptive and stop_early else partial(run_attack, stop_early=stop_early)
         return run(oracle, images, Goal(labels, target), threat, method, seed, start=start, eight_bit=eight_bit)
@@ -155,7 +154,8 @@ def run_attack(
     if method.access == Access.SCORES and not oracle.shows_scores:
         check_fit(method, threat, Access.LABELS, targeted=goal.targets is not None)
     eight_bit |= oracle.victim.eight_bit
-    # On a GPU a search does not trust a thin margin, which a clean image may have.
+    # Images that are wrong already are screened out first, unless the attack's own first pass is sure to find them.
+    # On a GPU it is not: a clean image may be wrong by less than the margin tolerance.
     sees_clean = method.starts_clean and start is None and oracle.settles(len(images)) and oracle.device.type == "cpu"
     screen = stop_early and not sees_clean
     count, size, home = len(images), shard_size(images, oracle.device), images.device
@@ -204,7 +204,7 @@ def _legal(search: Search) -> Tensor:
     threat, origin, unchanged = search.threat, search.images, search.threat.identity(search.images)
     best = torch.where(search.best.isfinite(), search.best, unchanged)
     if search.minimal and search.oracle.access == Access.LABELS and not search.eight_bit:
-        # Labels do not show how thin a success is, so step clear of a boundary that batching could move.
+        # Labels show no margin, so overshoot slightly: rounding in another batch could move the boundary.
         best = unchanged.lerp(best, 1.0005 if best.is_cpu else 1.005)
     if not search.eight_bit:
         return threat.confine(origin, best)

@@ -1,4 +1,4 @@
-"""Any model as a well-behaved victim: logits out, any batch size in, and a gradient that works."""
+"""Wraps any model as a `Victim` that takes any batch size, returns logits and has a working gradient."""
 
 import itertools
 import threading
@@ -34,7 +34,7 @@ class ModelTraits:
     classes: int | None = None
     """The number of classes, if the outputs or the logits behind them show it."""
     batch_size: int | None = None
-    """A batch size that the model takes. One that it refuses is split or padded to this."""
+    """A batch size that is known to work. A batch that the model refuses is split or padded to this size."""
     stateful: bool = False
     """Whether a pass changes the model's buffers even in evaluation mode. They are then restored before each."""
     randomised: bool = False
@@ -70,7 +70,7 @@ class Adapter(Victim):
         self.eight_bit = any(victim.eight_bit for victim in self.victims)
 
     def _find_called_modules(self, sample: Tensor) -> None:
-        """Find the modules that a plain function calls, so that their modes and device are respected too."""
+        """Find the modules that a plain function calls, so that they too are put in evaluation mode and restored."""
         thread, known = threading.get_ident(), set[nn.Module]()
 
         def found(*_: object) -> None:
@@ -94,7 +94,7 @@ class Adapter(Victim):
         self._saved_buffers += [(one, one.clone()) for one in module.buffers() if not nn.parameter.is_lazy(one)]
 
     def restore_buffers(self) -> bool:
-        """Undo what passes have done to the model's buffers, as a quantiser's observers do. Tell if there was any."""
+        """Undo changes to the model's buffers, such as a quantiser's observers make. Return whether there were any."""
         changed = [(buffer, saved) for buffer, saved in self._saved_buffers if not torch.equal(buffer, saved)]
         for buffer, saved in changed:
             buffer.data = saved.clone()
@@ -113,12 +113,14 @@ class Adapter(Victim):
             return inner_call(self.model, images)
         with ExitStack() as stack:
             for victim in self.victims:
-                stack.enter_context(_forward_replaced(victim, partial(inner_call, victim)))
+                # While `inner_call` runs, the real `forward` is put back, since the victim's own methods call it.
+                replacement = _forward_replaced(victim, victim.forward)(partial(inner_call, victim))
+                stack.enter_context(_forward_replaced(victim, replacement))
             # The copy protects the caller's images from a model that normalises in place.
             output = self.model(images.to(self._dtype, copy=True))
         return output_rows(output, len(images)).to(images.device)
 
-    def shown(self, images: Tensor) -> tuple[Tensor, list[Response]]:
+    def raw_outputs(self, images: Tensor) -> tuple[Tensor, list[Response]]:
         """Return the output rows of one batch as the model gives them, and the responses of the victims inside it."""
         inner: list[Response] = []
 
@@ -130,11 +132,12 @@ class Adapter(Victim):
         return self._call(respond, images), inner
 
     def _respond(self, images: Tensor) -> Rows:
-        (rows, inner), kind = self.shown(images), self.traits.outputs
+        (rows, inner), kind = self.raw_outputs(images), self.traits.outputs
         scores = None if kind == "decisions" else as_logits(rows, kind)
         if isinstance(self.model, Victim):
             return inner[0].labels, scores
         labels = labels_of(rows, kind)
+        # A wrapper sees only the scores of the victim inside it, so carry over that victim's vote or rejection.
         if len(inner) == 1 and inner[0].scores is not None and len(inner[0].labels) == len(labels):
             own, top = inner[0].labels.to(labels.device), inner[0].scores.argmax(1).to(labels.device)
             labels = torch.where((own == REJECTED) | (top == labels), own, labels)
@@ -217,22 +220,11 @@ def _outermost_victims(module: nn.Module) -> Iterator[Victim]:
 
 @contextmanager
 def _forward_replaced(victim: Victim, replacement: Forward) -> Iterator[None]:
-    """Answer calls of `victim` with `replacement`, which may itself call the real `forward`."""
-    own = {name: value for name, value in vars(victim).items() if name == "forward"}
-
-    def restore() -> None:
-        vars(victim).pop("forward", None)
-        vars(victim).update(own)
-
-    def forward(images: Tensor) -> Tensor:
-        restore()
-        try:
-            return replacement(images)
-        finally:
-            vars(victim)["forward"] = forward
-
-    vars(victim)["forward"] = forward
+    """Answer calls of `victim` with `replacement` for the block."""
+    earlier = {name: value for name, value in vars(victim).items() if name == "forward"}
+    vars(victim)["forward"] = replacement
     try:
         yield
     finally:
-        restore()
+        del vars(victim)["forward"]
+        vars(victim).update(earlier)

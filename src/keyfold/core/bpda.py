@@ -77,7 +77,7 @@ class _Shadows(OperatorWatcher):
     """Keeps a shadow for each tensor that depends on `images`. Shadows carry gradients; values are the real ones."""
 
     def __init__(self, images: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.images = images
         self.shadows = WeakIdKeyDictionary()
 
@@ -86,7 +86,7 @@ class _Shadows(OperatorWatcher):
         # Autograd is switched off where operators are dispatched, and leaving inference mode switches it on again.
         with torch.inference_mode(False):
             if name in LAYERS or (operator.namespace == "quantized" and name.startswith(("conv", "linear"))):
-                self._join(args[name == "addmm"])
+                self._bridge_to_images(args[name == "addmm"])
             if any(tensor in self.shadows for tensor in tensors_in((args, kwargs))):
                 smooth = self._shadow(operator, name.rstrip("_"), args, kwargs)
         result = operator(*args, **kwargs)
@@ -95,8 +95,8 @@ class _Shadows(OperatorWatcher):
                 self.shadows[real] = shadow
         return result
 
-    def _join(self, input: Any) -> None:
-        """Treat as the identity whatever came before a first layer and left no shadow, such as a trip through NumPy."""
+    def _bridge_to_images(self, input: Any) -> None:
+        """If a layer's input has no shadow, as after a trip through NumPy, treat its preprocessing as the identity."""
         if not isinstance(input, Tensor) or input in self.shadows or isinstance(input, torch.nn.Parameter):
             return
         if input.numel() == self.images.numel():
@@ -110,7 +110,7 @@ class _Shadows(OperatorWatcher):
         # An integer tensor is either a rounded value or an index, and an operator refuses floats for an index.
         for integers in (True, False):
 
-            def stand_in(value: Any, integers: bool = integers) -> Any:
+            def with_shadow(value: Any, integers: bool = integers) -> Any:
                 if not isinstance(value, Tensor):
                     return value
                 if value in self.shadows and (integers or value.is_floating_point()):
@@ -118,7 +118,7 @@ class _Shadows(OperatorWatcher):
                 return value.dequantize() if value.is_quantized else value.detach().clone()
 
             with suppress(RuntimeError, IndexError, TypeError, AttributeError):
-                given, named = tree_map(stand_in, (args, kwargs))
+                given, named = tree_map(with_shadow, (args, kwargs))
                 if name in _THRESHOLDS:
                     gap = given[0] - (given[1] if name in ("gt", "ge", "lt", "le") else 0)
                     return _THRESHOLDS[name] * (gap / gap.detach().abs().mean().clamp_min(1e-12)).tanh()

@@ -24,9 +24,6 @@ def operator_name(operator: Any) -> str:
 class OperatorWatcher(TorchDispatchMode, ABC):
     """Hands each operator that runs inside the block to `run`."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise PyTorch imports its compiler, which takes seconds.

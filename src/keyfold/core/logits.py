@@ -21,8 +21,8 @@ Outputs = Literal["logits", "probabilities", "squashed", "decisions"]
 _SMOOTH = frozenset({"softmax", "safe_softmax", "sigmoid", "hardsigmoid", "exp", "tanh"})
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 _HARD = frozenset({"argmax", "max", "amax", "topk", "sort", "argsort", "gt", "ge", "lt", "le", "sign", "round"})
-_LOWEST_LOGIT, _LEAST_PROBABILITY = -1e4, 1e-37
-_DECISION_MARGIN = 50.0
+_LOWEST_LOGIT, _LEAST_PROBABILITY = -1e4, 1e-37  # Floors that keep logits finite in float32.
+_DECISION_MARGIN = 50.0  # The logit that a bare decision is given, against 0 for the other classes.
 
 
 class WrongRowCount(ModelError):
@@ -55,7 +55,7 @@ def output_rows(output: Any, count: int) -> Tensor:
 
 
 def _widened(rows: Tensor, kind: Outputs) -> Tensor:
-    """Turn one score an image, which speaks for class 1, into a score for each of two classes."""
+    """Turn one score an image, that of class 1, into a score for each of two classes."""
     rows = rows.float()
     if rows.shape[1] > 1:
         return rows
@@ -89,7 +89,7 @@ class _Tail(OperatorWatcher):
     """Follows the scores of `count` images from the last layer through softmax, sigmoid, argmax and their like."""
 
     def __init__(self, count: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.count = count
         self.sources: dict[int, _Source] = {}
         self.saw_layers = False
@@ -119,11 +119,6 @@ class _Tail(OperatorWatcher):
         return result
 
 
-def _traced(forward: Forward, images: Tensor) -> tuple[Tensor, _Tail]:
-    with _Tail(images.shape[0]) as tail:
-        return forward(images), tail
-
-
 def could_be_squashed(rows: Tensor) -> bool:
     """Tell whether output rows could be anything but logits, judging by their values."""
     values = rows.float()
@@ -131,14 +126,15 @@ def could_be_squashed(rows: Tensor) -> bool:
 
 
 def are_probabilities(rows: Tensor) -> bool:
-    """Tell whether each of N×K rows shares out 1, or 100 percent."""
+    """Tell whether each of N×K rows sums to 1, or to 100."""
     totals = rows.float().sum(1)
     return bool((rows >= 0).all()) and any(bool(((totals / whole - 1).abs() < 1e-2).all()) for whole in (1, 100))
 
 
 def find_outputs(forward: Forward, images: Tensor) -> Outputs:
     """Run `forward`, which returns output rows, and tell what they are from their values and its last operators."""
-    rows, tail = _traced(forward, images)
+    with _Tail(images.shape[0]) as tail:
+        rows = forward(images)
     squashing = source.squashing if (source := tail.sources.get(id(rows))) else None
     values, single = rows.float(), rows.shape[1] == 1
     if (values >= 0).all():
@@ -169,7 +165,8 @@ def unsquashed(forward: Forward, kind: Outputs) -> Forward:
     def logits(images: Tensor) -> Tensor:
         if kind == "logits":
             return as_logits(forward(images), kind)
-        rows, tail = _traced(forward, images)
+        with _Tail(images.shape[0]) as tail:
+            rows = forward(images)
         labels, source = labels_of(rows, kind), tail.sources.get(id(rows))
         inner = None if source is None or source.logits is None else source.logits.reshape(rows.shape[0], -1)
         inner = None if inner is None else _widened(inner, "logits").clamp_min(_LOWEST_LOGIT)
@@ -182,7 +179,7 @@ def unsquashed(forward: Forward, kind: Outputs) -> Forward:
             shown = as_logits(rows, kind)
         if inner is None or inner.shape != shown.shape:
             return shown
-        # What follows the logits may reorder the classes, and then they do not speak for the decision.
+        # Later operators may reorder the classes. Use the inner logits only where they give the model's decision.
         agree = inner.argmax(1) == labels
         return inner if not torch.compiler.is_compiling() and agree.all() else torch.where(agree[:, None], inner, shown)
 

@@ -1,4 +1,4 @@
-"""What an attacker wants, and the losses that lead there. An attack climbs a loss."""
+"""What an attacker wants, and the losses that lead there. Attacks maximise the loss."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keyfold.support.images import REJECTED
 
-_RULED_OUT = 50
+_RULED_OUT = 50  # A class this far below the top logit has no probability worth counting.
 
 
 def floored(logits: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Goal:
         return _without(logits, self.targets).amax(1) - _pick(logits, self.targets)
 
     def top_targets(self, logits: Tensor, count: int) -> Tensor:
-        """Return the classes that stand next in the way, highest first: N×`count`, fewer if K is small."""
+        """Return the likeliest classes but the label (or the target): N×`count`, fewer if K is small."""
         held = self.labels if self.targets is None else self.targets
         return _without(logits, held).topk(min(count, logits.shape[1] - 1), dim=1).indices
 

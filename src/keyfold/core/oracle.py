@@ -23,13 +23,13 @@ from keyfold.support.seeds import fork_rng
 from keyfold.threats import Threat
 
 SAMPLE = 4
-"""How many images the oracle studies a model on."""
+"""How many images a model is probed on."""
 
 EOT_SAMPLES = 8
-"""Over how many draws the gradient of a randomised view is averaged."""
+"""Over how many samples a randomised model's gradient is averaged (expectation over transformation)."""
 
 VERDICT_DRAWS = 20
-"""On how many fresh draws a randomised model is judged."""
+"""How often a randomised model is run, with fresh randomness, to judge an image."""
 
 # bfloat16 moves a margin by up to about this many standard deviations of the logits.
 _BFLOAT16_ERROR = 0.02
@@ -44,7 +44,7 @@ class Access(enum.IntEnum):
 
 
 class Gradient(NamedTuple):
-    """A view's N×K logits, a loss on them (N, or N×J), and its gradient (N×C×H×W, or N×J×C×H×W)."""
+    """N×K logits, a loss on them (N, or N×J), and its gradient (N×C×H×W, or N×J×C×H×W)."""
 
     logits: Tensor
     loss: Tensor
@@ -54,44 +54,47 @@ class Gradient(NamedTuple):
 class Oracle:
     """Runs a victim in chunks, enforces the attacker's access and averages over the victim's randomness.
 
-    Get one from `open_oracle`. Made directly, it runs the victim as it stands, which suits a model in training.
+    Get one from `open_oracle`. One that is constructed directly is not probed or tuned, which suits training.
     """
 
     def __init__(self, victim: Victim, device: torch.device, traits: ModelTraits | None = None) -> None:
         self.victim, self.device = victim, device
         self.traits = traits or ModelTraits(randomised=victim.randomised)
         self.path = next(iter(victim.gradient_paths(None).values()), None)
+        self.shows_scores = self.traits.outputs != "decisions"
         self.access = Access.GRADIENTS if self.path else Access.SCORES if self.shows_scores else Access.LABELS
         self.classes, self.randomised = self.traits.classes, self.traits.randomised
         self.passes, self.eot_samples = Passes(device, randomised=self.randomised), 1
         self._bfloat16: Shortcuts | None = None
 
     @property
-    def shows_scores(self) -> bool:
-        """Whether a query returns more than the decision."""
-        return self.traits.outputs != "decisions"
+    def granted_path(self) -> GradientPath:
+        """The gradient path, if this attacker may use it."""
+        if self.path is None or self.access < Access.GRADIENTS:
+            raise ModelError("this attacker has no access to gradients")
+        return self.path
 
-    def _reduction(self, count: int) -> Shortcuts | None:
+    def _bfloat16_for(self, count: int) -> Shortcuts | None:
         # In a small pass the casts cost more than bfloat16 saves.
         return self._bfloat16 if count >= self.passes.compute_bound else None
 
     def settles(self, count: int) -> bool:
-        """Tell whether the logits that come with the gradient of `count` images settle the decision."""
-        return self.path is not None and self.path.faithful and not (self._reduction(count) or self.randomised)
+        """Tell whether the logits of a gradient pass on `count` images are sure to give the model's decision."""
+        return self.path is not None and self.path.faithful and not (self._bfloat16_for(count) or self.randomised)
 
     def bfloat16_error(self, logits: Tensor) -> Tensor | float:
         """Return how far bfloat16 may have moved the margins of N×K logits that came with a gradient."""
-        return _BFLOAT16_ERROR * logits.std(1) if self._reduction(len(logits)) else 0.0
+        return _BFLOAT16_ERROR * logits.std(1) if self._bfloat16_for(len(logits)) else 0.0
 
     def through(self, path: GradientPath, *, reduce: bool = True) -> "Oracle":
-        """Return an oracle that takes gradients from `path`, in float32 unless `reduce`. The decision stays."""
+        """Return an oracle that takes gradients from `path`, in bfloat16 if `reduce` and that is accurate."""
         other, passes = copy(self), self.passes
         other.path = path
         other._bfloat16 = passes.in_bfloat16(path.logits) if reduce and self.traits.gradient == "own" else None
         if self.randomised:
-            with torch.no_grad(), passes.same_draw(), watching_generators(self.victim, self.device) as drew:
+            with torch.no_grad(), passes.same_randomness(), watching_generators(self.victim, self.device) as drew:
                 expected = path.logits(passes.sample)
-            # Only a path that is not the model itself can have averaged the randomness out.
+            # A path that gives the same logits each time has averaged over the randomness itself.
             averaged = not (path.faithful or drew) and agrees(path.logits, passes.sample, expected, SAME)
             other.eot_samples = 1 if averaged else EOT_SAMPLES
         return other
@@ -117,12 +120,10 @@ class Oracle:
         labels, scores = [], []
         for rows, size in self.passes.batches(len(images)):
             piece = images[rows]
-            response = Response(
-                *self.victim.respond(piece) if plain else self.passes.run("respond", self._respond, piece)
-            )
-            labels.append(response.labels[:size])
-            if response.scores is not None and self.access >= Access.SCORES:
-                scores.append(response.scores[:size])
+            decided, scored = self.victim.respond(piece) if plain else self.passes.run("respond", self._respond, piece)
+            labels.append(decided[:size])
+            if scored is not None and self.access >= Access.SCORES:
+                scores.append(scored[:size])
         return Response(torch.cat(labels), torch.cat(scores) if scores else None)
 
     def _respond(self, images: Tensor) -> Any:
@@ -139,19 +140,19 @@ class Oracle:
         return self.hit_rate(images, Goal(labels, labels), plain=True)
 
     def logits(self, images: Tensor) -> Tensor:
-        """Return the view's N×K logits, without a gradient."""
-        path = self._granted_path()
+        """Return the gradient path's N×K logits, without a gradient."""
+        path, batches = self.granted_path, self.passes.batches(len(images))
         with torch.no_grad(), self.passes.exact:
-            return torch.cat(
-                [path.logits(images[rows])[:size] for rows, size in self.passes.batches(len(images))]
-            ).float()
+            return torch.cat([path.logits(images[rows])[:size] for rows, size in batches]).float()
 
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
-        parts, mode = [], self._reduction(len(images)) or self.passes.exact
-        # A recording reads the mode's copies of the weights, so its name must keep the mode alive.
-        name, work = (self.path, mode, loss), partial(self._differentiate, mode, loss)
-        # A model that was never studied is in training, where spare rows would shift its batch statistics.
+        parts, mode = [], self._bfloat16_for(len(images)) or self.passes.exact
+        # A CUDA graph reads the mode's copies of the weights, so its name must keep the mode alive. A user's own loss
+        # is never replayed, since it may read from the device or change between calls.
+        name = (self.path, mode, loss) if getattr(loss, "__module__", "").startswith("keyfold.") else None
+        work = partial(self._differentiate, mode, loss)
+        # An untuned model is in training, where padding would shift its batch statistics.
         for rows, size in self.passes.batches(len(images), pad=len(self.passes.sample) > 0):
             inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]
             samples = [self.passes.run(name, work, *inputs) for _ in range(self.eot_samples)]
@@ -159,19 +160,13 @@ class Oracle:
             parts.append([part[:size] for part in mean])
         return Gradient(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
-    def _granted_path(self) -> GradientPath:
-        if self.path is None or self.access < Access.GRADIENTS:
-            raise ModelError("this attacker has no access to gradients")
-        return self.path
-
     def _differentiate(
         self, mode: AbstractContextManager[object], loss: Loss, images: Tensor, *goal: Tensor
     ) -> Gradient:
-        path = self._granted_path()
         images = images.detach().requires_grad_()
         with torch.enable_grad():
             with mode:
-                logits = path.logits(images)
+                logits = self.granted_path.logits(images)
             values = loss(logits.float(), Goal(*goal))
             totals = values.reshape(len(values), -1).sum(0).unbind()
             gradients = [
@@ -195,9 +190,9 @@ def open_oracle(
     repeats: int = 0,
     traits: ModelTraits | None = None,
 ) -> Iterator[Oracle]:
-    """Yield an oracle for `model`, which is followed to its device and left as it was, as are the global generators.
+    """Yield an oracle for `model`, on the model's device. The model and the global generators are left as they were.
 
-    `images` are checked images like those to come. Pass `tune=False` for work too small to repay the shortcuts, and
+    `images` are a sample of those to come. Pass `tune=False` for work too small to repay the shortcuts, and
     `gradients=False` if none will be taken. The model is probed, with `repeats` as in `probe_model`, unless its
     `traits` are known. Take gradients from `oracle.under(threat)`.
     """
@@ -211,11 +206,8 @@ def open_oracle(
             victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
             oracle = Oracle(victim, device, victim.traits)
             ordinary = victim.traits == ModelTraits(classes=oracle.classes, batch_size=len(sample))
+            backward, replay = gradients and victim.traits.gradient == "own", ordinary and can_replay(victim, device)
             with blaming_the_model(sample):
-                backward, replay = (
-                    gradients and victim.traits.gradient == "own",
-                    ordinary and can_replay(victim, device),
-                )
                 oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward, replay=replay)
             try:
                 yield oracle

@@ -1,4 +1,4 @@
-"""How a model's passes run fastest: their batch size, their shortcuts, and on a GPU their replay."""
+"""How to run a model fastest: the batch size, the shortcuts that are safe for it, and CUDA graphs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ _PASSES_BEFORE_REPLAY = 12
 
 
 class Passes:
-    """Until `tune` is called, every batch runs whole and as it is, which suits a model in training."""
+    """Runs a model's batches. Until `tune` is called they run whole and unchanged, as a model in training needs."""
 
     def __init__(self, device: torch.device, *, randomised: bool) -> None:
         self.device, self._randomised = device, randomised
@@ -35,10 +35,10 @@ class Passes:
         self._replays: Replays | None = None
 
     def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool, replay: bool) -> None:
-        """Size the passes on a few images. With `shortcuts`, keep those that work, also in the `backward` pass."""
+        """Choose the batch size. With `shortcuts`, enable those that keep the logits of `sample` and its `backward`."""
         self.sample = sample
         keep_freed_memory()
-        with self._survey, self.same_draw():
+        with self._survey, self.same_randomness():
             expected = victim.respond(sample).scores
         self.chunk, self.compute_bound = self._survey.chunk(sample), self._survey.compute_bound(sample)
         if shortcuts and expected is not None:
@@ -55,7 +55,7 @@ class Passes:
         """Return shortcuts that also use bfloat16, if the hardware has it and `logits` stay close."""
         if not (isinstance(self.exact, Shortcuts) and has_fast_bfloat16(self.device)):
             return None
-        with torch.no_grad(), self.same_draw():
+        with torch.no_grad(), self.same_randomness():
             expected = logits(self.sample)
         mode = Shortcuts(self.exact.norms, reduced=True)
         return mode if self._matches(logits, mode, expected, _BFLOAT16_TOLERANCE, backward=True) else None
@@ -66,7 +66,7 @@ class Passes:
         def shortened(images: Tensor) -> Tensor:
             images = images.detach().requires_grad_(backward)
             with torch.set_grad_enabled(backward):
-                with self.same_draw(), mode:
+                with self.same_randomness(), mode:
                     logits = forward(images)
                 # Activation checkpointing runs the layers again in the backward pass, where no shortcut applies.
                 if logits.requires_grad:
@@ -75,20 +75,21 @@ class Passes:
 
         return agrees(shortened, self.sample, expected, tolerance)
 
-    def same_draw(self) -> AbstractContextManager[None]:
+    def same_randomness(self) -> AbstractContextManager[None]:
         """Give a randomised model the same randomness in every such block."""
         return fork_rng(0, self.device) if self._randomised else nullcontext()
 
     def batches(self, count: int, *, pad: bool = False) -> Iterator[tuple[slice | Tensor, int]]:
-        """Yield the rows of each pass and how many of them count. Kernels are built for each batch size, so use few.
+        """Yield the rows of each pass, and how many of them are not padding.
 
-        A GPU rounds a size up, and a CPU down, unless it may `pad`: a few spare rows cost less than another pass.
+        Each new batch size builds new kernels, so sizes are rounded: up to a power of 2 on a GPU, and to a multiple
+        of 8 on a CPU (up with `pad`, else down).
         """
         start = 0
         while start < count:
             padded = size = min(self.chunk, count - start)
             if self.device.type != "cpu":
-                # Spare rows are nearly free in a network, but not in a server or other foreign code.
+                # Padding is nearly free in a network, but not in a server or other foreign code.
                 padded = min(self.chunk, max(16, 1 << (size - 1).bit_length())) if self._survey.activations else size
             elif size > 16:
                 padded = size + -size % 8 if pad and size + 8 <= self.chunk else size - size % 8
@@ -100,8 +101,8 @@ class Passes:
             start += size
 
     def run(self, name: object, work: Work, *inputs: Tensor) -> Sequence[Any]:
-        """Return `work(*inputs)`. A GPU replays the small passes that it meets often under one `name`."""
+        """Return `work(*inputs)`. On a GPU, a small pass that recurs under a `name` other than `None` is replayed."""
         size = len(inputs[0])
-        if self._replays is None or 2 * size > self.chunk:
+        if self._replays is None or name is None or 2 * size > self.chunk:
             return work(*inputs)
         return self._replays.run((name, size, len(inputs)), work, *inputs)

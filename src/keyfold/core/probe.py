@@ -27,10 +27,11 @@ from keyfold.support.seeds import fork_rng, generator_for
 NO_GRADIENT = "the model gives no gradients, even with rounding, quantisation and no_grad passed straight through"
 
 _USUAL_BATCH_SIZES = (1, 2, 8, 16, 32, 64, 128, 256)
-_MOST_VALUES_IN_A_BATCH = 1 << 24
-_REPEATS_WHEN_IN_DOUBT = 32
+_MOST_VALUES_IN_A_BATCH = 1 << 24  # No larger batch is tried in the search for a size that works.
+_REPEATS_IF_UNSURE = 32  # Passes that tell rare randomness from dependence on the batch.
 _ROUNDING = re.compile("round|floor|ceil|trunc|sign|dynamic")
-_TRIAL_STEP, _CLEARLY_MORE = 4 / 255, 1.1
+# BPDA replaces a gradient that exists if one FGSM step of this size raises the loss this many times as much.
+_TEST_STEP, _CLEARLY_MORE = 4 / 255, 1.1
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -50,7 +51,7 @@ def probe_model(model: Adapter, sample: Tensor, *, repeats: int = 0, gradient: b
         if drew and not model.randomised:
             # A first pass may draw for another reason, as a lazy layer does for its weights.
             with watching_generators(model, sample.device) as drew:
-                model.shown(batch)
+                model.raw_outputs(batch)
         randomised, batch_dependent = _variation(model, batch, rows, repeats, drew=bool(drew))
         classes = None if traits.outputs == "decisions" and rows.shape[1] == 1 else max(2, rows.shape[1])
         model.traits = replace(traits, classes=classes, randomised=randomised, batch_dependent=batch_dependent)
@@ -74,7 +75,7 @@ def blaming_the_model(sample: Tensor) -> Iterator[None]:
 def _first_pass(model: Adapter, sample: Tensor) -> tuple[Tensor, Tensor]:
     """Return a batch of the sample's images whose size the model takes, and its output rows."""
     try:
-        return sample, model.shown(sample)[0]
+        return sample, model.raw_outputs(sample)[0]
     except Exception as error:
         if not may_be_batch_size(error):
             raise
@@ -84,7 +85,7 @@ def _first_pass(model: Adapter, sample: Tensor) -> tuple[Tensor, Tensor]:
             if size * sample[0].numel() <= _MOST_VALUES_IN_A_BATCH:
                 batch = sample[torch.arange(size, device=sample.device) % len(sample)]
                 with suppress(Exception):
-                    return batch, model.shown(batch)[0]
+                    return batch, model.raw_outputs(batch)[0]
         raise
 
 
@@ -93,7 +94,7 @@ def _outputs(model: Adapter, batch: Tensor, rows: Tensor) -> Outputs:
         return "probabilities" if are_probabilities(rows) else "logits"
     if isinstance(model.model, Victim) and not rows.is_floating_point():
         return "decisions"
-    return find_outputs(lambda images: model.shown(images)[0], batch) if could_be_squashed(rows) else "logits"
+    return find_outputs(lambda images: model.raw_outputs(images)[0], batch) if could_be_squashed(rows) else "logits"
 
 
 @contextmanager
@@ -123,11 +124,11 @@ def watching_generators(model: nn.Module, device: torch.device) -> Iterator[list
 def _variation(model: Adapter, batch: Tensor, rows: Tensor, repeats: int, *, drew: bool) -> tuple[bool, bool]:
     """Tell whether the model is randomised, and whether an image's answer depends on the rest of its batch."""
 
-    def shown(images: Tensor) -> Tensor:
-        return model.shown(images)[0].float().nan_to_num(neginf=-1e4)
+    def raw_outputs(images: Tensor) -> Tensor:
+        return model.raw_outputs(images)[0].float().nan_to_num(neginf=-1e4)
 
     def varies(count: int) -> bool:
-        return any(not agrees(shown, batch, expected, SAME) for _ in range(count))
+        return any(not agrees(raw_outputs, batch, expected, SAME) for _ in range(count))
 
     # Batch norm is the usual cause, and randomness would hide it from the comparison below.
     norms = (part for part in model.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm))
@@ -138,8 +139,8 @@ def _variation(model: Adapter, batch: Tensor, rows: Tensor, repeats: int, *, dre
     if kept:
         # The batch keeps its size, since kernels for another size round differently.
         others = torch.cat([batch[:kept], (1 - batch[kept:]) / 2])
-        if not agrees(lambda images: shown(images)[:kept], others, expected[:kept], SAME):
-            randomised = varies(max(repeats, _REPEATS_WHEN_IN_DOUBT))
+        if not agrees(lambda images: raw_outputs(images)[:kept], others, expected[:kept], SAME):
+            randomised = varies(max(repeats, _REPEATS_IF_UNSURE))
             return randomised, dependent or not randomised
     return varies(repeats), dependent
 
@@ -147,7 +148,7 @@ def _variation(model: Adapter, batch: Tensor, rows: Tensor, repeats: int, *, dre
 def input_gradient(logits: Forward, images: Tensor, labels: Tensor | None = None) -> Tensor:
     """Return the gradient of the loss at `images`, with zeros for an image on which it is missing or not finite.
 
-    Without `labels`, the model's own decisions stand in for them.
+    Without `labels`, the model's own decisions are used.
     """
     images = images.detach().requires_grad_()
     try:
@@ -175,7 +176,7 @@ class _GradientCuts(TorchFunctionMode):
 
 
 def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
-    """Return the first kind of gradient that is alive, unless a straight-through one raises the loss clearly more."""
+    """Return the first kind of gradient that is not zero, or BPDA's if that raises the loss clearly more."""
     if not model.gradient_paths(None):
         return "none"
     kinds: tuple[GradientKind, ...] = ("own", "straight through", "past preprocessing")
@@ -187,12 +188,10 @@ def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
     if own.any() and (isinstance(model.model, Victim) or not (cuts.found or scripted)):
         return "own"
     if own.any():
+        seeded = fork_rng(0, sample.device)(logits["own"])
 
         def gain(gradient: Tensor) -> Tensor:
-            with fork_rng(0, sample.device):
-                before = logits["own"](sample)
-            with fork_rng(0, sample.device):
-                after = logits["own"]((sample + _TRIAL_STEP * gradient.sign()).clamp(0, 1))
+            before, after = map(seeded, (sample, (sample + _TEST_STEP * gradient.sign()).clamp(0, 1)))
             return (log_odds(after, goal := Goal(before.argmax(1))) - log_odds(before, goal)).sum().clamp_min(0)
 
         through = input_gradient(logits["straight through"], sample)

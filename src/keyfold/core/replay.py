@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 Work = Callable[..., Sequence[Tensor]]
 
+# Modules from these packages launch the same kernels in every pass, unless one of `_ADDITIONS` is set on them.
 _KNOWN_CODE = ("torch.nn.modules.", "keyfold.nets.", "keyfold.defence.", "keyfold.core.", "keyfold.training.")
 _ADDITIONS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "forward")
 
@@ -41,7 +42,7 @@ class _Recording(NamedTuple):
 
 
 class Replays:
-    """Runs each named piece of work as it is for `warm_up_calls` calls, and from a recording after that.
+    """Runs each named function normally for its first `warm_up_calls` calls, and as a CUDA graph after that.
 
     The work must launch the same kernels on the same shapes each time, and never make the host wait for the device.
     Its Python is not run again. It may draw from `generator` and from the device's own.
@@ -52,7 +53,7 @@ class Replays:
         self._calls: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, _Recording] = {}
 
-    # Holding `work` would make a cycle with its owner, and a graph that is collected during a recording spoils it.
+    # `work` is not stored: that would make a reference cycle, and freeing a graph during a capture breaks the capture.
     def run(self, name: Hashable, work: Work, *inputs: Tensor) -> Sequence[Tensor]:
         """Return `work(*inputs)`."""
         self._calls[name] += 1
@@ -71,7 +72,7 @@ class Replays:
         return [output.clone() for output in recording.outputs]
 
     def _warm_up(self, work: Work, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Let the libraries set up, on the stream that will record, what they cannot set up while it does."""
+        """Run once on the capture stream, so that cuDNN and cuBLAS initialise before the capture begins."""
         usual, side = torch.cuda.current_stream(), _side_stream(inputs[0].device)
         side.wait_stream(usual)
         with torch.cuda.stream(side):

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from keyfold.core.losses import Goal, Loss, floored
-from keyfold.core.oracle import EOT_SAMPLES, Oracle
+from keyfold.core.oracle import Oracle
 from keyfold.support.images import per_image
 from keyfold.threats import Norm, Threat
 
-QUERY_DRAWS = 3
-"""How often a query attack repeats each query to a randomised model. Every repeat counts against its budget."""
+_QUERY_REPEATS = 3  # A query to a randomised model is made this often, and each repeat counts against the budget.
+_CONFIRMATIONS = 16  # A randomised model must be fooled this often in a row before the search stops on an image.
+_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-5, 2e-3  # How far rounding can move a margin, as a share of the largest logit.
+_CLEARLY_NEARER = 0.998  # A minimal search verifies a success only within this share of the best distance so far.
 
 
 class GradientPass(NamedTuple):
-    """What one gradient pass shows of the N active images. The margin is negative where the view is fooled."""
+    """The result of one gradient pass on the N active images. The margin is negative where the logits meet the goal."""
 
     logits: Tensor
     loss: Tensor
@@ -27,7 +29,7 @@ class GradientPass(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """What queries show: which met the goal, and by what margin they missed it (with labels alone, 0 to 1)."""
+    """Which queries met the goal, and their margins. With labels alone, the margin is 0 if it was met and else 1."""
 
     fooled: Tensor
     margin: Tensor
@@ -35,6 +37,8 @@ class Answer(NamedTuple):
 
 class State:
     """Base of an attack's per-image state. Each attribute is a tensor with one row for each active image."""
+
+    point: Tensor  # The current iterate.
 
     def keep(self, rows: Tensor) -> None:
         """Drop all rows but these."""
@@ -46,7 +50,7 @@ class TargetedState(State):
 
     target: Tensor
     turn: Tensor
-    """The place of `target` among the classes that are tried."""
+    """The index of `target` in the list of classes to try."""
 
 
 AnyState = TypeVar("AnyState", bound=State)
@@ -54,7 +58,7 @@ AnyTargetedState = TypeVar("AnyTargetedState", bound=TargetedState)
 
 
 class Search:
-    """One attack's run over one shard of images. An attack offers it points, as `Threat` defines them.
+    """One attack's run over one shard of images. It keeps the best of the points (see `Threat`) that are tried.
 
     An attack keeps its per-image tensors in the `State` that `begin` returns. `retire` drops finished images from
     that state and from `origin` and `goal`, so each pass holds only images that still need work.
@@ -80,11 +84,12 @@ class Search:
         self.minimal, self.stop_early, self.eight_bit = minimal, stop_early, eight_bit
         self.images, self._goal, self._start = images, goal, start
         self.origin, self.goal = images, goal
-        self.confidence = 0.0
+        self.confidence = 0.0  # The margin in logits by which a success must win.
+        self.repeats = _QUERY_REPEATS if oracle.randomised else 1  # What each point costs in `query`.
         self.best = threat.identity(images).clone()
         self.queries = torch.zeros(len(images), dtype=torch.long, device=images.device)
-        self._cost = images.new_full((len(images),), math.inf)
-        self._index = self._everyone = torch.arange(len(images), device=images.device)
+        self._cost = images.new_full((len(images),), math.inf)  # The distance or the margin of `best`.
+        self._index = self._all_rows = torch.arange(len(images), device=images.device)
         self._state, self._copies = State(), 1
 
     def __len__(self) -> int:
@@ -103,19 +108,19 @@ class Search:
 
     def begin(self, kind: type[AnyState] = State, copies: int = 1) -> AnyState:  # type: ignore[assignment]
         """Make every unfinished image active, `copies` times over. Return an empty state of this `kind`."""
-        index = self._unfinished(self._everyone).nonzero()[:, 0] if self.stop_early else self._everyone
+        index = self._unfinished(self._all_rows).nonzero()[:, 0] if self.stop_early else self._all_rows
         self._index, self._copies = index.repeat(copies), copies
         self.origin, self.goal = self.images[self._index], self._goal[self._index]
         self._state = state = kind()
         return state
 
     def in_turn(self, kind: type[AnyTargetedState], targets: Sequence[Tensor]) -> Iterator[AnyTargetedState]:
-        """Begin once for each of `targets`, which are N classes each, and yield the state.
+        """Call `begin` for each of `targets`, which are N classes each, and yield the state with its `target` set.
 
-        A step on a few images costs little more than one on a few more, so several turns then run side by side.
+        When few images are left, a pass has room to spare, so copies of each image try several targets at once.
         """
         done = 0
-        while done < len(targets) and (left := int(self._unfinished(self._everyone).sum())):
+        while done < len(targets) and (left := int(self._unfinished(self._all_rows).sum())):
             copies = max(1, min(len(targets) - done, self.oracle.passes.chunk // (2 * left)))
             state = self.begin(kind, copies)
             state.turn = done + torch.arange(len(self), device=self.images.device) // left
@@ -171,7 +176,7 @@ class Search:
         return self.images.new_full((len(self),), value)
 
     def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
-        """Differentiate `loss` at `points`, towards `aim` if that is not the goal, and offer them as candidates."""
+        """Differentiate `loss` at `points`, for `aim` or else the goal. With `offer`, the points are candidates too."""
         if isinstance(self.threat, Norm):
             logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
         else:
@@ -183,7 +188,7 @@ class Search:
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
         fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.margin_tolerance(logits))
         if offer:
-            fooled = self._offer_from_path(points, fooled, margin, self.oracle.bfloat16_error(logits))
+            fooled = self._verify_and_record(points, logits, fooled, margin)
         return GradientPass(logits, values, gradient, margin, fooled)
 
     def _charge(self, rows: Tensor, queries: int) -> None:
@@ -193,44 +198,36 @@ class Search:
         """Return the margin by which a success must clear the boundary: more than batching or TF32 can move it."""
         if logits.is_cpu and not self.minimal:
             return 0.0
-        return logits.abs().where(logits == floored(logits), 0).amax(1) * (1e-5 if logits.is_cpu else 2e-3)
+        share = _CPU_TOLERANCE if logits.is_cpu else _GPU_TOLERANCE
+        return logits.abs().where(logits == floored(logits), 0).amax(1) * share
 
     def overshoot(self, logits: Tensor, growth: Tensor | float) -> Tensor:
         """Overshoot the boundary by the margin tolerance plus 1e-4 logit deviations times `growth`."""
         return self.margin_tolerance(logits) + 1e-4 * growth * floored(logits).std(1)
 
-    def _offer_from_path(
-        self, points: Tensor, fooled: Tensor, margin: Tensor, bfloat16_error: Tensor | float
-    ) -> Tensor:
-        """Put to the real decision what the view cannot settle, record the outcome, and return who is fooled."""
-        settled = self.oracle.settles(len(points)) and not self.eight_bit
-        if settled or not (self.stop_early or self.minimal):
-            self._record(self._shown(points), fooled, margin)
+    def _verify_and_record(self, points: Tensor, logits: Tensor, fooled: Tensor, margin: Tensor) -> Tensor:
+        """Record a gradient pass, and return which points succeed. Where its logits may be wrong, query the model."""
+        points = self._snapped(points)
+        if (self.oracle.settles(len(points)) and not self.eight_bit) or not (self.stop_early or self.minimal):
+            self._record(points, fooled, margin)
             return fooled
-        points = self._shown(points)
-        assert self.oracle.path is not None
-        if self.eight_bit or not self.oracle.path.faithful:
-            doubtful = torch.ones_like(fooled)
+        if self.eight_bit or not self.oracle.granted_path.faithful:
+            unsure = torch.ones_like(fooled)
         elif self.minimal:
-            doubtful = fooled & (self.threat.distance(self.origin, points) < self.nearest * 0.998)
+            unsure = fooled & (self.threat.distance(self.origin, points) < self.nearest * _CLEARLY_NEARER)
         else:
-            doubtful = fooled | (margin < bfloat16_error)
-        confirmed = self._confirm(points, doubtful)
+            unsure = fooled | (margin < self.oracle.bfloat16_error(logits))
+        confirmed = self._confirm(points, unsure)
         self._record(points, confirmed, margin)
-        return torch.where(doubtful, confirmed, fooled)
+        return torch.where(unsure, confirmed, fooled)
 
-    def _confirm(self, points: Tensor, doubtful: Tensor) -> Tensor:
-        confirmed = torch.zeros_like(doubtful)
-        rows = doubtful.nonzero()[:, 0]
-        if self.oracle.randomised:
-            # One lucky draw is no break: the image stays in the search until every fresh draw is fooled.
-            for _ in range(2 * EOT_SAMPLES):
-                if len(rows):
-                    rows = rows[self._judge(points[rows], rows).fooled]
-            confirmed[rows] = True
-        elif len(rows):
-            confirmed[rows] = self._judge(points[rows], rows).fooled
-        return confirmed
+    def _confirm(self, points: Tensor, marks: Tensor) -> Tensor:
+        """Return which of the marked points fool the real model every time that it is asked."""
+        rows = marks.nonzero()[:, 0]
+        for _ in range(_CONFIRMATIONS if self.oracle.randomised else 1):
+            if len(rows):
+                rows = rows[self._judge(points[rows], rows).fooled]
+        return torch.zeros_like(marks).index_fill_(0, rows, True)
 
     def images_at(self, origin: Tensor, points: Tensor) -> Tensor:
         """Return the images that the model sees for `points`."""
@@ -247,7 +244,7 @@ class Search:
         clear = -margin if self.minimal else margin.abs()
         return Answer(fooled & (clear >= self.margin_tolerance(scores)), margin)
 
-    def _shown(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
+    def _snapped(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
         if not self.eight_bit:
             return points
         return self.threat.snap(self.origin if origin is None else origin, points, keep_budget=not self.minimal)
@@ -265,7 +262,7 @@ class Search:
             claims = torch.where(
                 better & (cost == self.active(self._cost)), torch.arange(len(self), device=cost.device), -1
             )
-            winner = self.active(torch.full_like(self._everyone, -1).scatter_reduce_(0, self._index, claims, "amax"))
+            winner = self.active(torch.full_like(self._all_rows, -1).scatter_reduce_(0, self._index, claims, "amax"))
             points, better = points[winner], winner >= 0
         if points.is_cpu:
             self.best[self._index[better]] = points[better]
@@ -274,25 +271,20 @@ class Search:
 
     def conclude(self, points: Tensor) -> None:
         """Store `points` as the results without a forward pass; `run_attack` verifies them."""
-        points = self._shown(points)
+        points = self._snapped(points)
         if self.stop_early and not self.oracle.randomised and (close := self.active(self._cost) < 0).any():
-            # A success that was too thin to end the search may yield only to a point that is seen to be better.
+            # These images have a success within the margin tolerance. Replace it only with a point that tests better.
             self.query(points, where=close)
             self._charge(self._index[close], -1)  # Checking a result is not one of the attack's passes.
             points = torch.where(per_image(close, points), self.active(self.best), points)
         self.best[self._index] = points
 
-    @property
-    def repeats(self) -> int:
-        """How many queries one question costs."""
-        return QUERY_DRAWS if self.oracle.randomised else 1
-
     def afford(self, budget: int, questions: int = 1) -> bool:
-        """Retire the images that are finished or cannot pay for `questions` more. Return whether any remain."""
+        """Retire the images that are finished or lack the budget for `questions` more points. Tell if any remain."""
         return self.retire(self.active(self.queries) + questions * self.repeats > budget)
 
     def fan(self, most: int) -> int:
-        """Return how many candidates for each image, up to `most`, make one query of an efficient size."""
+        """Return how many points for each image, up to `most`, to query at once so that the batch is efficient."""
         return max(1, min(most, -(-2 * self.oracle.passes.chunk // len(self))))
 
     def query(self, points: Tensor, *, offer: bool = True, where: Tensor | None = None) -> Answer:
@@ -304,10 +296,10 @@ class Search:
             fooled, margin = self.query(points[:, None], offer=offer, where=where)
             return Answer(fooled[:, 0], margin[:, 0])
         count, fan = points.shape[:2]
-        everyone = torch.arange(count, device=points.device)
-        asked = everyone if where is None else where.nonzero()[:, 0]
+        all_rows = torch.arange(count, device=points.device)
+        asked = all_rows if where is None else where.nonzero()[:, 0]
         if self.eight_bit:
-            points = self._shown(points.flatten(0, 1), self.origin.repeat_interleave(fan, 0)).view(points.shape)
+            points = self._snapped(points.flatten(0, 1), self.origin.repeat_interleave(fan, 0)).view(points.shape)
         fooled, margin = points.new_zeros((count, fan), dtype=torch.bool), points.new_full((count, fan), math.inf)
         if len(asked):
             flat, rows = (points if where is None else points[asked]).flatten(0, 1), asked.repeat_interleave(fan)
@@ -319,7 +311,7 @@ class Search:
             fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)
             self._charge(self._index[asked], fan * self.repeats)
         if offer:
-            pick = everyone, torch.where(fooled, -math.inf, margin).argmin(1)
+            pick = all_rows, torch.where(fooled, -math.inf, margin).argmin(1)
             sure = self.minimal or not self.oracle.randomised
             self._record(
                 points[pick], fooled[pick] if sure else self._confirm(points[pick], fooled[pick]), margin[pick]

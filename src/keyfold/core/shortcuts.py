@@ -1,4 +1,4 @@
-"""Run a model faster without copying or changing it, by answering some of its torch calls differently.
+"""Run a model faster without copying or changing it, by intercepting some of its torch calls.
 
 Every shortcut is tried on sample images and kept only if the logits stay the same, so any model works.
 """
@@ -23,10 +23,10 @@ Handlers = dict[Any, Callable[..., Any]]
 SAME = 1e-4
 """Two sets of logits are the same if they differ by less than this share of their spread."""
 
-_MOST_COLOUR_CHANNELS = 16
-_CPU_CHUNK_BYTES = 9 << 20
-_GPU_CHUNK_SHARE = 1 / 16
-_GPU_BUSY_BYTES = 512 << 20
+_MOST_COLOUR_CHANNELS = 16  # A convolution with no more input channels than this is taken to read pixels.
+_CPU_CHUNK_BYTES = 9 << 20  # The largest activation of a pass on a CPU, chosen to stay in the cache.
+_GPU_CHUNK_SHARE = 1 / 16  # The share of a GPU's memory that the activations of a pass may fill.
+_GPU_BUSY_BYTES = 512 << 20  # With this many bytes of activations, a pass on a GPU is compute-bound.
 _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 
 
@@ -48,7 +48,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc from handing each pass's activations back to the system, only to fault them in again.
 
-    It keeps blocks up to the size of the largest that it has seen freed, 32 MB at most. This one is never touched.
+    glibc keeps freed blocks up to the largest size that it has seen freed (32 MB at most), so free one that large.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
@@ -71,7 +71,7 @@ class Survey(Interception):
         super().__init__({F.conv2d: self._conv2d, F.linear: self._linear, F.batch_norm: self._batch_norm})
         self.activations: list[int] = []
         self.norms: dict[Tensor, dict[str, Any]] = {}
-        self._last: tuple[Tensor, Tensor] | None = None
+        self._last: tuple[Tensor | None, Tensor | None] = None, None  # The last convolution's weight and output.
 
     def _conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = F.conv2d(input, weight, *args, **kwargs)
@@ -86,14 +86,9 @@ class Survey(Interception):
 
     def _batch_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         call = dict(zip(_BATCH_NORM_ARGUMENTS, args, strict=False)) | kwargs
-        source = call.pop("input")
-        if (
-            self._last
-            and source is self._last[1]
-            and isinstance(self._last[0], nn.Parameter)
-            and not call.get("training")
-        ):
-            self.norms[self._last[0]] = call
+        weight, output = self._last
+        if call.pop("input") is output and isinstance(weight, nn.Parameter) and not call.get("training"):
+            self.norms[weight] = call
         return F.batch_norm(*args, **kwargs)
 
     def chunk(self, sample: Tensor) -> int:
@@ -137,7 +132,7 @@ class Shortcuts(Interception):
         layout = torch.channels_last if ready.ndim == 4 else torch.contiguous_format
         ready = (ready.repeat(1, 2, 1, 1) if doubled else ready).to(dtype, memory_format=layout, copy=True)
         prepared = ready, None if shift is None else shift.to(dtype)
-        # A weight that is computed in each pass would never be found again.
+        # A weight that is computed in each pass is a new tensor each time, so caching it would only leak memory.
         if isinstance(weight, nn.Parameter):
             self._weights[weight] = prepared
         return prepared
@@ -156,7 +151,7 @@ class Shortcuts(Interception):
         return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        # Heads are cheap and set the logits' precision; only layers over tokens are worth reducing.
+        # Only layers over tokens use bfloat16. The head is cheap, and sets the precision of the logits.
         if input.ndim > 2:
             weight, bias = self._prepared(weight, bias)
         return F.linear(input.to(weight.dtype), weight, bias)

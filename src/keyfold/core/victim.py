@@ -1,4 +1,4 @@
-"""A model as an attacker meets it: a decision, perhaps scores, and perhaps gradients."""
+"""What a model offers an attacker: a decision, perhaps scores, and perhaps gradients."""
 
 import itertools
 import sys
@@ -34,7 +34,7 @@ class GradientPath:
 
 
 class SurrogateFront(NamedTuple):
-    """A module that the transfer attacker puts before its surrogates: the undefended ones if `plain`."""
+    """Preprocessing that the transfer attacker puts before its surrogates, or with `plain` its undefended ones."""
 
     module: nn.Module
     plain: bool = False
@@ -56,7 +56,7 @@ class Victim(nn.Module):
     """Set this if the model holds a secret. Reports then show no example that was made with its gradients."""
 
     def __init_subclass__(cls) -> None:
-        # Ignoring it would attack the model through the wrong gradients, and overrate it.
+        # An override under the former name would be ignored, and the model overrated through the wrong gradients.
         if "views" in vars(cls):
             raise TypeError(f"{cls.__name__}.views is now called gradient_paths(self, threat)")
 
@@ -87,7 +87,7 @@ class Victim(nn.Module):
 
     @contextmanager
     def borrowed(self, seed: int, device: torch.device) -> Iterator[None]:
-        """Evaluate for the block, with seeded generators and without the caller's gradients or autocast."""
+        """Run the block in evaluation mode, with seeded generators, and with gradients and autocast off."""
         # Compiled code would compile again for each batch size, and hides its operators from the probe.
         compiler_loaded = "torch._dynamo" in sys.modules
         with (
@@ -101,7 +101,7 @@ class Victim(nn.Module):
 
 
 def set_evaluation(model: nn.Module) -> None:
-    """Do what `model.eval()` does, also if it holds an exported program, whose mode is fixed and which refuses."""
+    """Call `model.eval()`, skipping any exported program inside it, which raises an error as its mode is fixed."""
     try:
         model.eval()
     except NotImplementedError:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 AggregationName = Literal["probabilities", "logits", "vote", "learned"]
 
-_HIDDEN = 64
+_HIDDEN = 64  # The width of the learned aggregation's hidden layer.
 
 
 def mean_logits(logits: Tensor, weight: Tensor) -> Tensor:

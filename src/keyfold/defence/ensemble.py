@@ -36,7 +36,7 @@ class Member(nn.Module):
 
 
 class Ensemble(Victim):
-    """Filters N×C×H×W images in [0, 1], shows each network its own view, and aggregates to N×K logits.
+    """Filters N×C×H×W images in [0, 1], runs each network behind its keyed transform, and aggregates the logits.
 
     Calling it gives differentiable logits; `respond` gives the decision, which may be a rejection. What comes from
     the key is held in buffers that `state_dict` leaves out.
@@ -63,8 +63,8 @@ class Ensemble(Victim):
             self._eligible = sorted(
                 key.derive("selection").permutation(len(networks))[: layout.selection.count].tolist()
             )
-        self._drawn = layout.selection.count if layout.selection else len(networks)
-        self.randomised = self._drawn < len(self._eligible) or layout.noise > 0
+        self._selected_count = layout.selection.count if layout.selection else len(networks)
+        self.randomised = self._selected_count < len(self._eligible) or layout.noise > 0
         self.aggregation = Aggregation(layout.aggregation, len(self._eligible), classes)
         self.register_buffer("threshold", torch.tensor(-torch.inf))
 
@@ -86,9 +86,9 @@ class Ensemble(Victim):
         return _support(logits, weight, self.aggregation(logits, weight).argmax(1))
 
     def gradient_paths(self, threat: Threat | None) -> dict[str, GradientPath]:
-        """Return the true gradient, and paths past the filter and the tone curve and with other weights.
+        """Return the true gradient, BPDA past the filter and the tone curve, and another way to aggregate.
 
-        A path runs every network that a query could draw, which gives the exact mean over the draws.
+        A path runs every network that a query could select, which gives the exact mean over the selections.
         """
         layout = self.layout
         faithful = not (self.randomised or layout.reject or layout.aggregation == "vote")
@@ -102,14 +102,14 @@ class Ensemble(Victim):
                 for name in (THROUGH_THE_CURVE, ACROSS_THE_CURVE)
             )
             if threat is None or threat.is_box:
-                # The curve keeps the sign of one network's gradient, and a box needs no more.
+                # The curve keeps the sign of one network's gradient, and an L∞ attack uses only the sign.
                 alone = len(self._eligible) == 1 and isinstance(layout.filter, NoFilter) and not layout.noise
                 paths |= {} if threat and alone else through
             else:
                 paths = (through if threat.sparse else across | through) | paths
         if len(self._eligible) > 1:
             logits = past_filter if isinstance(layout.filter, Outliers) else self._path_logits
-            paths["each channel"] = GradientPath(partial(logits, other_weights=True), False)
+            paths["each channel"] = GradientPath(partial(logits, other_aggregation=True), False)
         return paths
 
     def adaptive_stages(self, threat: Threat, steps: int) -> list[Stage]:
@@ -121,9 +121,9 @@ class Ensemble(Victim):
         """Return what an attacker can build from the layout, without the key."""
         return surrogate_fronts(self.layout, shape)
 
-    def _path_logits(self, images: Tensor, *, other_weights: bool = False, **options: Any) -> Tensor:
+    def _path_logits(self, images: Tensor, *, other_aggregation: bool = False, **options: Any) -> Tensor:
         logits, weight = self._outputs(images, draw=False, **options)
-        if other_weights:
+        if other_aggregation:
             return (mean_probabilities if self.layout.aggregation == "logits" else mean_logits)(logits, weight)
         scores: Tensor = self.aggregation(logits, weight, smooth=True)
         return scores
@@ -140,16 +140,16 @@ class Ensemble(Victim):
             images = images + images.new_empty(images.shape).normal_(0, self.layout.noise, generator=generator)
         images = with_bpda(self.filter, images) if past_filter else self.filter(images)
         members = [self.members[index] for index in self._eligible]
-        if not draw or self.training or self._drawn == len(members):
+        if not draw or self.training or self._selected_count == len(members):
             logits = torch.stack([member(images, tone_path) for member in members])
             return logits, torch.full_like(logits[..., :1], 1 / len(members))
         ranks = torch.rand(len(members), len(images), generator=generator, device=images.device).argsort(0)
         logits = images.new_zeros(len(members), len(images), self.class_count)
         for index, member in enumerate(members):
-            rows = (ranks[index] < self._drawn).nonzero()[:, 0]
+            rows = (ranks[index] < self._selected_count).nonzero()[:, 0]
             if len(rows):
                 logits[index, rows] = member(images[rows])
-        return logits, (ranks < self._drawn)[..., None] / self._drawn
+        return logits, (ranks < self._selected_count)[..., None] / self._selected_count
 
 
 def _support(logits: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

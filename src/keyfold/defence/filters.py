@@ -14,8 +14,8 @@ from keyfold.nets import Shape
 from keyfold.support.errors import ModelError, require
 from keyfold.support.spec import Spec
 
-_BEYOND = 1e4
-_SWITCH_WIDTH = 0.015
+_BEYOND = 1e4  # Far outside the pixel range.
+_SWITCH_WIDTH = 0.015  # In pixel units, the width of the sigmoid that replaces the outlier test in the backward pass.
 
 
 def _middle(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class _Windows(nn.Module):
         _, height, width = shape
         require(min(height, width) > 1, "a 3×3 filter needs images of at least 2×2 pixels")
         self.register_buffer("counts", _window_sums(torch.ones(height, width)), persistent=False)
-        # A frame of alternating extremes makes the middle of nine the lower or upper middle of a shrunken window.
+        # Pad with alternating ± extremes: the median of nine is then the lower or upper median of the real pixels.
         frame = (1 - 2 * ((torch.arange(height + 2)[:, None] + torch.arange(width + 2)) % 2)) * _BEYOND
         frame[1:-1, 1:-1] = 0
         self.register_buffer("frames", torch.stack([frame, -frame])[:, None, None], persistent=False)
@@ -114,7 +114,7 @@ class _Custom(nn.Module):
 
 
 def with_bpda(filter: nn.Module, images: Tensor) -> Tensor:
-    """Return the filtered images, with the gradient that serves an attacker best where the true one does not."""
+    """Return the filtered images, with a BPDA gradient: a softened outlier test, or else the identity."""
     if isinstance(filter, _Outliers):
         return filter.softened(images)
     return straight_through(filter(images.detach()), images)

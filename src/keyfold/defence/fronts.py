@@ -9,7 +9,7 @@ from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout
 from keyfold.nets import Shape
 
-_KEYS = 32
+_KEYS = 32  # How many guessed keys the gradient is sampled from.
 
 
 class _RandomKeys(nn.Module):

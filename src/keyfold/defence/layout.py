@@ -22,7 +22,7 @@ _MOST_MASK_VALUES = 1 << 24
 
 
 class KeyedTransform(nn.Module):
-    """One classifier's secret view of N×C×H×W images: transform, keyed processing, inverse transform."""
+    """One classifier's secret preprocessing of N×C×H×W images: transform, keyed processing, inverse transform."""
 
     def __init__(self, basis: Basis, change: nn.Module) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Channel(Spec):
         return self.scrambler is not None or (isinstance(self.transform, Projection) and self.transform.keep < 1)
 
     def keyed_transform(self, shape: Shape, channel_key: Key | None, classifier: int) -> nn.Module:
-        """Return what stands before network number `classifier`, given this channel's own key."""
+        """Return the preprocessing of network number `classifier`, given this channel's own key."""
         if not self.keyed:
             return nn.Identity()
         assert channel_key is not None
@@ -94,9 +94,8 @@ class Layout(Spec):
     def _check_counts(self) -> Self:
         count = len(self.members)
         require(count <= MOST_MEMBERS, f"{count} classifiers are more than the limit of {MOST_MEMBERS}")
-        require(
-            not self.selection or self.selection.count <= count, f"the selection is more than the {count} classifiers"
-        )
+        selected = self.selection.count if self.selection else count
+        require(selected <= count, f"the selection is more than the {count} classifiers")
         return self
 
     @classmethod

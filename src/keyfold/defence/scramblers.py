@@ -1,6 +1,7 @@
-"""Block 3: keyed processing of the coefficients. One mask serves all colour planes, and no mask is ever saved."""
+"""Block 3: keyed processing of the coefficients. One mask serves all colour channels, and no mask is ever saved."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
@@ -14,28 +15,21 @@ Size = tuple[int, int]
 
 
 class _Masked(nn.Module):
-    """Applies one secret H×W mask."""
+    """Computes `operation(coefficients, mask)`, with one secret mask."""
 
     mask: Tensor
 
-    def __init__(self, mask: Tensor) -> None:
+    def __init__(self, operation: Callable[[Tensor, Tensor], Tensor], mask: Tensor) -> None:
         super().__init__()
+        self.operation = operation
         self.register_buffer("mask", mask, persistent=False)
 
-
-class _Multiply(_Masked):
     def forward(self, coefficients: Tensor) -> Tensor:
-        return coefficients * self.mask
+        return self.operation(coefficients, self.mask)
 
 
-class _Add(_Masked):
-    def forward(self, coefficients: Tensor) -> Tensor:
-        return coefficients + self.mask
-
-
-class _Reorder(_Masked):
-    def forward(self, coefficients: Tensor) -> Tensor:
-        return coefficients.flatten(-2).index_select(-1, self.mask).view(coefficients.shape)
+def _reorder(coefficients: Tensor, order: Tensor) -> Tensor:
+    return coefficients.flatten(-2).index_select(-1, order).view(coefficients.shape)
 
 
 class _Banded(Spec):
@@ -53,7 +47,7 @@ class _Banded(Spec):
 
 
 def _flips(region: Tensor, amount: float, key: Key) -> nn.Module:
-    return _Multiply(torch.where(region & (key.uniform(*region.shape) < amount / 2), -1.0, 1.0))
+    return _Masked(torch.mul, torch.where(region & (key.uniform(*region.shape) < amount / 2), -1.0, 1.0))
 
 
 class SignFlips(_Banded):
@@ -93,7 +87,7 @@ class Permutation(_Banded):
         moved = (self.region(size) & (key.uniform(*size) < self.amount)).flatten().nonzero()[:, 0]
         order = torch.arange(size[0] * size[1])
         order[moved] = moved[key.derive("order").permutation(len(moved))]
-        return _Reorder(order)
+        return _Masked(_reorder, order)
 
 
 class Sampling(_Banded):
@@ -103,7 +97,7 @@ class Sampling(_Banded):
     amount: float = Field(default=0.5, gt=0, lt=1)
 
     def build(self, size: Size, key: Key) -> nn.Module:
-        return _Multiply((~(self.region(size) & (key.uniform(*size) < self.amount))).float())
+        return _Masked(torch.mul, (~(self.region(size) & (key.uniform(*size) < self.amount))).float())
 
 
 class Noise(_Banded):
@@ -113,7 +107,7 @@ class Noise(_Banded):
     amount: float = Field(default=0.1, gt=0, le=10)
 
     def build(self, size: Size, key: Key) -> nn.Module:
-        return _Add((self.amount * key.normal(*size) * self.region(size)).float())
+        return _Masked(torch.add, (self.amount * key.normal(*size) * self.region(size)).float())
 
 
 Scrambler = Annotated[SignFlips | SecretBands | Permutation | Sampling | Noise, Field(discriminator="kind")]

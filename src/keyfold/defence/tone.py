@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from keyfold.core.bpda import straight_through
 from keyfold.threats import Threat
 
-PIECES = 50
+PIECES = 50  # The curve is linear on each of so many equal parts of [0, 1].
 THROUGH_THE_CURVE = "through the curve"
 """The name of the gradient path that treats the curve as the identity, and so sees past its flat parts."""
 ACROSS_THE_CURVE = "across the curve"
 """The name of the gradient path that takes, for each value, the steepest secant in the direction of the gradient."""
 
-_LEAST_SLOPE = 0.02
+_LEAST_SLOPE = 0.02  # Keeps the gradient from vanishing on the flat parts.
 # The curve's parameters are multiplied by this, so that it learns faster than the weights.
 _PACE = 3.0
-_LEVELS = 256
+_LEVELS = 256  # Secants are taken between the 8-bit levels.
 
 
 def tone_curve_suits(threat: Threat) -> bool:

@@ -14,15 +14,14 @@ from keyfold.defence.tone import PIECES, ToneCurve
 from keyfold.support.images import per_image
 from keyfold.threats.norm import l2_size, unit
 
-# The price of squared distance is bisected so often, between these logarithms.
+# The Lagrange multiplier of the budget (the price of squared distance) is bisected so often, between these logarithms.
 _HALVINGS, _LOG_PRICES = 9, (-12.0, 6.0)
-_VALUES_AT_ONCE = 1 << 14
+_VALUES_AT_ONCE = 1 << 14  # Bounds the memory of the table of gains.
 # With no budget, the first radius moves each value by about this much.
 _FIRST_CHANGE = 0.03
 
 
 class _JumpState(State):
-    point: Tensor
     heading: Tensor  # The running mean of the gradient's direction.
     radius: Tensor
 
@@ -31,7 +30,7 @@ class _JumpState(State):
 class ToneJumps(Attack):
     """At each step, spends the budget on the jumps along the curve that recent gradients value most.
 
-    Its gradients must come through the curve.
+    It needs the gradient path `THROUGH_THE_CURVE`.
     """
 
     steps: int = 20

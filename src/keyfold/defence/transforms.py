@@ -24,11 +24,7 @@ class Basis(nn.Module):
         super().__init__()
         self.register_buffer("down", down.float(), persistent=False)
         self.register_buffer("across", across.float(), persistent=False)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The height and width of the coefficients."""
-        return len(self.down), len(self.across)
+        self.size = len(down), len(across)  # The height and width of the coefficients.
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """Return the matrices that act down the columns and across the rows."""
@@ -37,7 +33,7 @@ class Basis(nn.Module):
     def forward(self, images: Tensor, change: nn.Module) -> Tensor:
         """Return `images` with `change` applied to their coefficients."""
         down, across = self.matrices()
-        # Products from the right fold all planes into one matrix product; from the left they would run one by one.
+        # Products from the right handle all colour channels in one matrix product; from the left, one by one.
         coefficients = ((images @ across.T).mT.contiguous() @ down.T).mT
         restored: Tensor = (change(coefficients).mT.contiguous() @ down).mT.contiguous() @ across
         return restored
@@ -49,7 +45,7 @@ class _Pixels(Basis):
         return changed
 
 
-class _Turned(Basis):
+class _Rotated(Basis):
     def __init__(self, down: Tensor, across: Tensor) -> None:
         super().__init__(down, across)
         self.turns = nn.ParameterList(torch.zeros(len(matrix) ** 2) for matrix in (down, across))
@@ -80,10 +76,11 @@ class _Transform(Spec):
         return self.basis(self.matrix(height, key.derive("down")), self.matrix(width, key.derive("across")))
 
 
-def _cosines(length: int) -> Tensor:
-    place = torch.arange(length, dtype=torch.float64)
-    waves = torch.cos(math.pi * place[:, None] * (place + 0.5) / length)
-    return waves / waves.square().sum(1, keepdim=True).sqrt()
+class _Cosines(_Transform):
+    def matrix(self, length: int, key: Key) -> Tensor:
+        place = torch.arange(length, dtype=torch.float64)
+        waves = torch.cos(math.pi * place[:, None] * (place + 0.5) / length)
+        return waves / waves.square().sum(1, keepdim=True).sqrt()
 
 
 class Identity(_Transform):
@@ -93,13 +90,10 @@ class Identity(_Transform):
     basis = _Pixels
 
 
-class DCT(_Transform):
+class DCT(_Cosines):
     """The orthonormal DCT-II of the whole image."""
 
     kind: Literal["dct"] = "dct"
-
-    def matrix(self, length: int, key: Key) -> Tensor:
-        return _cosines(length)
 
 
 class DFT(_Transform):
@@ -140,15 +134,12 @@ class Projection(_Transform):
         return rows
 
 
-class Learnable(_Transform):
+class Learnable(_Cosines):
     """An orthonormal transform that starts as the DCT and is trained with its classifier."""
 
     kind: Literal["learnable"] = "learnable"
     fixed = False
-    basis = _Turned
-
-    def matrix(self, length: int, key: Key) -> Tensor:
-        return _cosines(length)
+    basis = _Rotated
 
 
 Transform = Annotated[Identity | DCT | DFT | DWT | Projection | Learnable, Field(discriminator="kind")]

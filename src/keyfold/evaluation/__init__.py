@@ -1,1 +1,1 @@
-"""The audit: its attackers, the checks that doubt them, and the report."""
+"""The audit: its attackers, the checks for masked gradients, and the report."""

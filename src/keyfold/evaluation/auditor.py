@@ -33,7 +33,7 @@ from keyfold.support.images import to_float
 from keyfold.support.progress import progress
 from keyfold.support.seeds import fork_rng
 from keyfold.threats import Threats, budgeted
-from keyfold.training.classifier import classifier_in
+from keyfold.training.classifier import Classifier, classifier_in
 
 _LARGEST_SHARD = {"cpu": 500, "cuda": 5000}
 _ACCESS = {"label_queries": Access.LABELS, "score_queries": Access.SCORES, "white_box": Access.GRADIENTS}
@@ -83,12 +83,7 @@ def audit(
     given = Surrogates(tuple(surrogates) if isinstance(surrogates, Sequence) else (surrogates,))
     wanted, level = attackers_named(attackers), effort_named(effort)
     if threat is None:
-        stated = [
-            one
-            for each in models.values()
-            if (own := classifier_in(each)) and own is each
-            for one in own.recipe.threats
-        ]
+        stated = [one for own in filter(None, map(_bare, models.values())) for one in own.recipe.threats]
         require(stated, "this model states no threat of its own: give one, such as linf:8/255")
         threat = stated
     threats = budgeted(threat)
@@ -109,8 +104,8 @@ def audit(
         for name, original in keyed.items():
             if lack := lack_of_data(original, infos[name].data):
                 raise DataError(f"a control cannot be trained: {lack}")
-            twin = models[f"{name}, no key"] = train_control(original, infos[name].data, infos[name].device)
-            infos[f"{name}, no key"] = prepare_audit(twin, infos[name].data, **options)
+            unkeyed = models[f"{name}, no key"] = train_control(original, infos[name].data, infos[name].device)
+            infos[f"{name}, no key"] = prepare_audit(unkeyed, infos[name].data, **options)
     reports = []
     for name, each in models.items():
         started, info = time.perf_counter(), infos[name]
@@ -121,27 +116,32 @@ def audit(
             lack = lack_of_skill(each, made, info.data)
         not_run = _not_run(info, suites, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
-        copyable = info.classifier is not None and info.classifier.seeded and not info.keyed
-        running += ["white_box"] if copyable and "transfer" in running else []
+        running += ["white_box"] if info.copyable and "transfer" in running else []
         running += ["without_key"] if {"transfer", "label_queries"} <= set(running) else []
         order = tuple(attacker for attacker in _ORDER if attacker in running)
-        extras, hidden = tuple((_owner(one, order), one) for one in extra_attacks), _unpictured(info, given)
+        extras, hidden = tuple((_owner(one, order, info), one) for one in extra_attacks), _unpictured(info, given)
         config = AuditConfig(each, info.traits, threats, order, level, seed, info.device, made, extras, hidden)
         shards = _run_shards(name, config, info, checkpoints)
-        report = tally(name, config, info, shards, wanted, not_run, copyable=copyable, unlabelled=unlabelled)
+        report = tally(name, config, info, shards, wanted, not_run)
         report.seconds = round(time.perf_counter() - started, 2)
         reports.append(report)
     reports[0].compared_with = reports[1:]
     return reports[0]
 
 
+def _bare(model: Model) -> Classifier | None:
+    """Return `model` if it is a keyfold model itself, and not a wrapper around one."""
+    return own if (own := classifier_in(model)) is model else None
+
+
 def _name_of(model: Model) -> str:
-    own = classifier_in(model)
-    return own.recipe.name if own and own is model else getattr(model, "__name__", type(model).__name__)
+    return own.recipe.name if (own := _bare(model)) else getattr(model, "__name__", type(model).__name__)
 
 
-def _owner(attack: Attack, running: Sequence[str]) -> str:
-    """Return the attacker with the least access that can run `attack`. Its breaks carry upward from there."""
+def _owner(attack: Attack, running: Sequence[str], info: ModelInfo) -> str:
+    """Return the attacker with the least access that can run `attack`. Its breaks count for stronger ones too."""
+    blind = attack.access == Access.SCORES and info.traits.outputs == "decisions"
+    require(not blind, f"{attack.name} needs scores, and the model shows none")
     able = [name for name, access in _ACCESS.items() if name in running and access >= attack.access]
     require(able, f"{attack.name} needs {attack.access.name.lower()}, and no attacker who has them is run")
     return able[0]
@@ -190,10 +190,10 @@ def _run_shards(name: str, config: AuditConfig, info: ModelInfo, folder: PathLik
                 advance(len(results[shard].right))
 
     run(config, jobs)
-    # Masking is the model's, so where it has cost one shard much, those that saw no sign of it must escalate too.
+    # Masking is a property of the model. If escalating broke many images in one shard, the others must escalate too.
     if any((result.escalation_breaks or 0) > MANY_BREAKS * len(result.right) for result in results.values()):
-        calm = {shard: job for shard, job in jobs.items() if results[shard].escalation_breaks is None}
-        run(replace(config, escalate=True), calm)
+        unescalated = {shard: job for shard, job in jobs.items() if results[shard].escalation_breaks is None}
+        run(replace(config, escalate=True), unescalated)
     return [results[shard] for shard in jobs]
 
 
@@ -204,5 +204,4 @@ def _checkpoints(config: AuditConfig, info: ModelInfo, folder: PathLike | None) 
     if folder is None or not known:
         return Checkpoints()
     settings = (config.threats, config.attackers, config.effort, config.seed, config.device.type, config.escalate)
-    place = Path(folder) / digest_of(info.identity, info.data.test.fingerprint, settings, *others)
-    return Checkpoints(place)
+    return Checkpoints(Path(folder) / digest_of(info.identity, info.data.test.fingerprint, settings, *others))

@@ -1,7 +1,6 @@
 """The attackers who lack the weights: those who transfer examples from surrogates, and those who query the model."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +16,14 @@ from keyfold.support.errors import ModelError
 
 # A random front, such as a guessed key, is averaged over so many samples in each step.
 _EOT_SAMPLES = 3
-_ALIKE = "same recipe"
 
 
 class _MeanLogits(Victim):
     """The mean logits of several models, each through the gradient `path` named or its best, behind `front`."""
 
-    def __init__(self, models: Sequence[Victim], shard: AuditShard, front: nn.Module | None, path: str | None) -> None:
+    def __init__(
+        self, models: list[Victim], shard: AuditShard, path: str | None = None, front: nn.Module | None = None
+    ) -> None:
         super().__init__()
         self.models, self.front = nn.ModuleList(models), (front or nn.Identity()).to(shard.oracle.device)
         self._device = shard.oracle.device
@@ -47,23 +47,24 @@ def _adapted(surrogate: Model, sample: Tensor) -> Victim:
         return oracle.victim
 
 
-def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str, _MeanLogits, Sequence[Stage]]]:
+def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str, _MeanLogits, tuple[Stage, ...]]]:
     """Yield each way to combine the surrogates: its name, its model, and the stages to run on it."""
     sample, effort = shard.images[:SAMPLE], shard.effort
     alike, plain = ([_adapted(model, sample) for model in models] for models in (surrogates.alike, surrogates.plain))
     usual = transfer_stages(effort, both_losses=False)
-    yield _ALIKE, _MeanLogits(alike, shard, None, None), transfer_stages(effort, both_losses=True)
+    yield "same recipe", _MeanLogits(alike, shard), transfer_stages(effort, both_losses=True)
     best, general = (next(iter(alike[0].gradient_paths(threat))) for threat in (shard.threat, None))
     if general != best:
-        yield f"{_ALIKE}, {general}", _MeanLogits(alike, shard, None, general), usual
+        yield f"same recipe, {general}", _MeanLogits(alike, shard, general), usual
     for stage in alike[0].adaptive_stages(shard.threat, effort.short):
-        yield _ALIKE, _MeanLogits(alike, shard, None, stage.path), [replace(stage, path=None, stop_early=False)]
+        # A stage's choice of images and targets needs the model's margins, which this attacker cannot see.
+        yield "same recipe", _MeanLogits(alike, shard, stage.path), (Stage(stage.attack, stop_early=False),)
     if plain:
-        yield "plain", _MeanLogits(plain, shard, None, None), usual
-        yield "all surrogates", _MeanLogits(alike + plain, shard, None, None), usual
+        yield "plain", _MeanLogits(plain, shard), usual
+        yield "all surrogates", _MeanLogits(alike + plain, shard), usual
     channels, height, width = sample.shape[1:]
     for name, front in shard.oracle.victim.surrogate_fronts((channels, height, width)).items():
-        yield name, _MeanLogits(plain if front.plain and plain else alike, shard, front.module, None), usual
+        yield name, _MeanLogits(plain if front.plain and plain else alike, shard, front=front.module), usual
 
 
 def transfer(shard: AuditShard, surrogates: Surrogates) -> None:
@@ -73,9 +74,9 @@ def transfer(shard: AuditShard, surrogates: Surrogates) -> None:
             if opened.classes is not None and int(shard.labels.max()) >= opened.classes:
                 raise ModelError(f"the surrogates know {opened.classes} classes, too few for these labels")
             oracle = opened.under(shard.threat)
-            # The verdict on a surrogate counts for nothing, so it is not worth many draws.
+            # Only success on the real model counts, so success on a random surrogate is not checked repeatedly.
             oracle.randomised, oracle.eot_samples = False, min(oracle.eot_samples, _EOT_SAMPLES)
-            shard.run("transfer", tuple(stages), {name: oracle})
+            shard.run("transfer", stages, {name: oracle})
 
 
 def query(shard: AuditShard, attacker: str) -> None:
@@ -87,7 +88,7 @@ def query(shard: AuditShard, attacker: str) -> None:
     paths = {name: shard.oracle.limited(Access.SCORES if scores else Access.LABELS)}
     # What label queries broke counts for score queries too, but is tried again to learn at what cost.
     robust = shard.still_robust(*[attacker] if scores else CARRIED[attacker])
-    # What resisted the white-box attacker is skipped, unless an image in a check of it falls.
+    # Of the images that resisted the white-box attacker, try a sample. If any of it breaks, try all the rest.
     resisted = robust & (shard.results[WHITE_BOX].fooled <= 0.5) if WHITE_BOX in shard.results else robust & False
     checked = shard.sample(resisted)
     shard.run_stage(attacker, Stage(method), robust & ~resisted | checked, paths, start)

@@ -14,9 +14,9 @@ from keyfold.models.network import Standardise, Statistics
 from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, to_float
 
-_IMAGES = 256
-_CONVENTION_VALUES = 1 << 23
-_FAR_BETTER = 0.1
+_IMAGES = 256  # The most images on which class orders and conventions are compared.
+_CONVENTION_VALUES = 1 << 23  # Conventions are tried on fewer large images: about this many pixel values.
+_FAR_BETTER = 0.1  # The gain in accuracy that shows another convention to be the model's own.
 _IMAGENET: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CONVENTIONS: dict[str, Statistics] = {
     "values in [0, 1]": ((0,), (1,)),

@@ -20,7 +20,7 @@ CARRIED = {
     "label_queries": ("label_queries",),
     "without_key": ("transfer", "label_queries", "without_key"),
 }
-"""Whose breaks count in each figure."""
+"""For each figure, the attackers whose examples count against it: its own, and those who know less."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Effort:
     short: int
     """The steps of a gradient attack that every image gets."""
     long: int
-    """The steps of one that only close calls get."""
+    """The steps of one that only close calls get (see `close`)."""
     transfer: int
     """The steps of an attack on surrogates."""
     targets: int
     """The wrong classes that every image is aimed at. Close calls get three times as many."""
     close: float
-    """An image is a close call if the margin left is below this share of the margin that was taken away."""
+    """An image is a close call if its remaining margin is below this share of the margin that attacks removed."""
     rounds: int
     """How often the close calls are tried, as long as each round breaks some."""
     surrogates: int

@@ -4,10 +4,9 @@ import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from keyfold.attacks import Attack
@@ -57,7 +56,7 @@ class ExamplesFolder(OutputFolder):
     kind = "attack"
 
     def recognised(self) -> list[str]:
-        """Before there was a record, the table's own header and its numbered rows showed what keyfold wrote."""
+        """Recognise the files of a release that kept no record of them, by the table's header and numbered rows."""
         table, picture = self.path / TABLE, self.path / PICTURE
         header, *rows = (table.read_bytes() if is_plain_file(table) else b"").splitlines() or [b""]
         names = [_EXAMPLE.format(index) for index in range(len(rows))]
@@ -79,7 +78,7 @@ class AttackedImages:
     sources: Sequence[str] | None = None
 
     def save(self, output: ExamplesFolder, as_text: Callable[[str], str], reader: Preprocessing | None = None) -> None:
-        """Replace the examples in a folder that the caller has claimed. `as_text` guards a name in a CSV cell.
+        """Replace the examples in a folder that the caller has claimed. `as_text` escapes a name for a CSV cell.
 
         `reader`, the model's preprocessing, turns each file back into exactly the attacked image.
         """
@@ -115,7 +114,8 @@ class AttackedImages:
                 titles = self._name(outcome.before), f"×{gain:.3g}", self._name(outcome.after)
                 pictures = original, (0.5 + gain * (image - original)).clamp(0, 1), image
                 for axes, picture, title in zip(column, pictures, titles, strict=True):
-                    axes.imshow(_channels_last(picture), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+                    pixels = picture.permute(1, 2, 0).cpu().numpy()
+                    axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
                     # The font has few scripts; the table gives each name in full.
                     axes.set_title(title.encode("latin-1", "replace").decode("latin-1")[:_LONGEST_TITLE], fontsize=9)
                     axes.set(xticks=[], yticks=[], frame_on=False)
@@ -124,10 +124,6 @@ class AttackedImages:
             file = io.BytesIO()
             figure.savefig(file, format="png", dpi=120)
         return file.getvalue()
-
-
-def _channels_last(image: Tensor) -> NDArray[Any]:
-    return (image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy()
 
 
 def make_examples(

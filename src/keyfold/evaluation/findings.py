@@ -6,14 +6,14 @@ from keyfold.core.oracle import VERDICT_DRAWS
 from keyfold.evaluation.model_info import ModelInfo
 from keyfold.evaluation.report import Finding
 
-ENOUGH_IMAGES = 400
+ENOUGH_IMAGES = 400  # With so many, the 95% interval of a figure is within 5 points.
 
 _SIGNS = {
     "dead_gradients": "Gradients were zero, NaN or incomplete on {count} of the images, so the model masks them.",
     "unbounded": "With no limit on the change, a gradient attack still failed on {count} of the images tried. "
     "That is a sign of masked gradients, not of robustness.",
     "rough_gradients": "Smoothed or straight-through gradients did clearly better than the model's own on {count} of "
-    "the images tried, so its own point astray.",
+    "the images tried, so its own gradients are misleading.",
     "queries_win": "Query attacks broke {count} of the images that had resisted gradient attacks, "
     "so gradients alone would overrate this model.",
     "transfer_wins": "Transferred examples broke {count} of the images that had resisted the white-box attacks. "
@@ -22,9 +22,7 @@ _SIGNS = {
 }
 
 
-def findings(
-    info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[int], *, copyable: bool, unlabelled: bool
-) -> list[Finding]:
+def findings(info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[int]) -> list[Finding]:
     """Return the findings, given how many images showed each sign of masking, and how many each escalation broke."""
     found = {kind: text.format(count=signs[kind]) for kind, text in _SIGNS.items() if signs.get(kind)}
     if escalations:
@@ -51,14 +49,14 @@ def findings(
             f"Audit {ENOUGH_IMAGES} or more before you rely on it."
         )
     found |= info.data.findings
-    if copyable:
+    if info.copyable:
         found["seeded"] = (
             "The model has no key and was trained with a chosen seed, so anyone who guesses the seed can retrain it "
             "exactly. Its white-box breaks therefore count under transfer too."
         )
-    if unlabelled:
+    if info.unlabelled:
         found["unlabelled"] = (
-            "The images have no labels, so the model's own predictions stand in for them. "
+            "The images have no labels, so the model's own predictions are used instead. "
             "The figures say how often its answer stays the same, not how often it is right."
         )
     return [Finding(kind=kind, text=text) for kind, text in found.items()]

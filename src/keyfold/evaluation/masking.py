@@ -13,13 +13,13 @@ from keyfold.core.probe import input_gradient
 from keyfold.core.victim import GradientPath
 from keyfold.support.seeds import fork_rng
 
-_SMOOTHING_DRAWS = 4
+_SMOOTHING_SAMPLES = 4  # The noisy copies that the smoothed path averages.
 # Short enough for the loss to be linear, and long enough to stand out from float32 rounding.
 _FINITE_DIFFERENCE = 1e-3
 
 
 def _by_chunk(oracle: Oracle, work: Callable[[Tensor, Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
-    """Apply `work` to each chunk. Calls with the same images meet the same draws of a randomised model."""
+    """Apply `work` to each chunk. A randomised model gets the same randomness in each call."""
     with fork_rng(0, oracle.device):
         return torch.cat(list(map(work, images.split(oracle.passes.chunk), labels.split(oracle.passes.chunk))))
 
@@ -38,16 +38,14 @@ def _other_kinds(oracle: Oracle) -> dict[str, GradientPath]:
     }
 
 
-def dead_gradients(oracle: Oracle, images: Tensor, labels: Tensor) -> Tensor:
-    """Mark the images whose gradient is missing, all zero, or anywhere not finite."""
-    assert oracle.path is not None
-    return ~_gradients(oracle, oracle.path, images, labels).any(1)
+def dead_gradients(oracle: Oracle, images: Tensor, labels: Tensor) -> int:
+    """Count the images whose gradient is missing, all zero, or anywhere not finite."""
+    return int((~_gradients(oracle, oracle.granted_path, images, labels).any(1)).sum())
 
 
 def misleading_gradients(oracle: Oracle, points: Tensor, labels: Tensor) -> Tensor:
     """Mark the points at which the gradient disagrees with a finite difference, or with the straight-through one."""
-    path = oracle.path
-    assert path is not None
+    path = oracle.granted_path
     gradient = _gradients(oracle, path, points, labels)
     step = _FINITE_DIFFERENCE * gradient.sign().view_as(points)
     ends = (points + step).clamp(0, 1), (points - step).clamp(0, 1)
@@ -63,12 +61,11 @@ def unmasking_paths(oracle: Oracle, images: Tensor, labels: Tensor, noise: float
 
     A path that on each of `images` gives no gradient, or the usual one, would only repeat work and is left out.
     """
-    usual = oracle.path
-    assert usual is not None
+    usual = oracle.granted_path
 
     def smoothed(points: Tensor) -> Tensor:
-        noisy = ((points + noise * torch.randn_like(points)).clamp(0, 1) for _ in range(_SMOOTHING_DRAWS))
-        return torch.stack([usual.logits(draw) for draw in noisy]).mean(0)
+        noisy = ((points + noise * torch.randn_like(points)).clamp(0, 1) for _ in range(_SMOOTHING_SAMPLES))
+        return torch.stack([usual.logits(copy) for copy in noisy]).mean(0)
 
     paths, known = {}, [_gradients(oracle, usual, images, labels)]
     for name, path in _other_kinds(oracle).items():

@@ -20,10 +20,10 @@ from keyfold.support.seeds import generator_for
 from keyfold.training.classifier import Classifier, classifier_in
 
 _BATCH = 512
-_PROBES = 16
-_REPEATED_VALUES = 1 << 20
-_CHANCE_IMAGES = 2048
-_FEWEST_FOR_CHANCE = 10
+_PROBES = 16  # The scores of so many images, and of as many of noise, identify a model.
+_REPEATED_VALUES = 1 << 20  # About how many pixel values of one image the probe may rerun to find rare randomness.
+_CHANCE_IMAGES = 2048  # The most images on which clean accuracy is compared with chance.
+_FEWEST_FOR_CHANCE = 10  # With fewer images, that comparison is skipped.
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class ModelInfo:
     """The keyfold model that it is, or that it wraps."""
     keyed: bool
     identity: str | None
+    unlabelled: bool
+    copyable: bool
+    """Whether anyone could retrain it exactly: it has no key, and was trained with a chosen seed."""
 
 
 def unlabelled_data(
@@ -73,7 +76,8 @@ def prepare_audit(
     bare = own if (own := classifier_in(model)) is model else None
     data = _check_any(_test_data(bare, source, unlabelled=unlabelled))
     images = data.test.sample(limit).images
-    repeats = 0 if isinstance(declared := getattr(model, "identity", None), str) else _repeats(images)
+    declared = getattr(model, "identity", None)
+    repeats = 0 if isinstance(declared, str) else max(16, min(256, _REPEATED_VALUES // images[0].numel()))
     with open_oracle(model, images, seed, tune=False, repeats=repeats) as oracle:
         own = classifier_in(oracle.victim)
         if own and (own.shape, own.class_count) != (images.shape[1:], oracle.classes):
@@ -90,7 +94,7 @@ def prepare_audit(
         decisions = torch.cat([oracle.respond(to_float(part.to(oracle.device))).labels for part in parts])
         probes = to_float(images[:_PROBES].to(oracle.device))
         noise = torch.rand(probes.shape, generator=generator_for(0)).to(oracle.device)
-        # A server's answers cost queries, and it says itself who it is.
+        # A server declares its identity, which saves queries.
         known = declared if isinstance(declared, str) else oracle.respond(torch.cat([probes, noise])).scores
         identity = None if known is None else digest_of(known, oracle.victim, getattr(model, "key_check", None))
     decisions = decisions.to(labels.device)
@@ -104,18 +108,14 @@ def prepare_audit(
             _check_above_chance(decisions, asked.labels, min(count, max(2, len(data.classes))))
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
-    return ModelInfo(data, oracle.device, oracle.traits, own, oracle.victim.keyed, identity)
+    copyable = own is not None and own.seeded and not oracle.victim.keyed
+    return ModelInfo(data, oracle.device, oracle.traits, own, oracle.victim.keyed, identity, unlabelled, copyable)
 
 
 def _check_any(data: Data) -> Data:
     if not len(data.test):
         raise DataError("there are no test images: the data has none that the model was not trained on")
     return data
-
-
-def _repeats(images: Tensor) -> int:
-    """Return how many passes the probe may spend on looking for rare randomness."""
-    return max(16, min(256, _REPEATED_VALUES // images[0].numel()))
 
 
 def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:

@@ -67,6 +67,7 @@ class AuditShard:
         self.threat, self.effort, self.seed, self.suite = threat, effort, seed, suite_for(threat, effort)
         self.results: defaultdict[str, AttackerResults] = defaultdict(lambda: AttackerResults(images))
         self.runs: list[Run] = []
+        self._check_size = max(_FEWEST_CHECKED, len(images) // _CHECKED_SHARE)
         self.findings: Counter[str] = Counter()
         """For each sign of masked gradients, how many images showed it. Any of them makes the audit escalate."""
         self.clean_logits = torch.empty(0)
@@ -88,12 +89,8 @@ class AuditShard:
     def _margin_left(self) -> Tensor:
         return (self.results[WHITE_BOX].margin / self.margin_taken().clamp_min(1e-12)).nan_to_num(math.inf)
 
-    @property
-    def _check_size(self) -> int:
-        return max(_FEWEST_CHECKED, len(self.images) // _CHECKED_SHARE)
-
     def sample(self, marks: Tensor) -> Tensor:
-        """Mark those of the marked images that a costly check takes: every suspect, and a random sample."""
+        """Narrow `marks` to the images for a costly check: every suspect, and a random sample."""
         rows = marks.nonzero()[:, 0]
         order = torch.randperm(len(rows), generator=generator_for(derive_seed(self.seed, "sample", len(self.runs))))
         return (marks & self.suspects()).index_fill_(0, rows[order[: self._check_size].to(rows.device)], True)
@@ -129,10 +126,10 @@ class AuditShard:
         elif attacker == WHITE_BOX and stage.attack.access < Access.GRADIENTS:
             paths = {"": self.oracle} if self.oracle.shows_scores or stage.attack.access == Access.LABELS else {}
         start = self.results[attacker].examples if stage.warm_start else start
-        aims = Goal(self.labels).top_targets(self.clean_logits, stage.targets).T if stage.targets else [None]
+        top_targets = Goal(self.labels).top_targets(self.clean_logits, stage.targets).T if stage.targets else [None]
         return sum(
             self._attack(attacker, stage, marks & self.still_robust(attacker), name, oracle, targets, start)
-            for targets in aims
+            for targets in top_targets
             for name, oracle in paths.items()
         )
 

@@ -29,7 +29,7 @@ from keyfold.support.seeds import derive_seed, seed_globals
 from keyfold.threats import Threat
 from keyfold.threats.norm import TINY
 
-PICTURES = 6
+PICTURES = 6  # How many examples a report shows for each threat.
 
 _PICTURE_SIDE = 224
 
@@ -49,7 +49,7 @@ class AuditConfig:
     extra_attacks: tuple[tuple[str, Attack], ...]
     """The user's attacks, each with the attacker that it counts for."""
     unpictured: tuple[str, ...]
-    """The attackers whose examples are shaped by a key."""
+    """The attackers whose examples were made with a key, and so must not be pictured."""
     escalate: bool = False
     """Whether another shard has shown that the model masks its gradients."""
 
@@ -91,7 +91,7 @@ class ShardResult(BaseModel):
 def audit_shard(config: AuditConfig, job: tuple[int, Split], device: torch.device) -> Tensors:
     """Run every attacker under every threat on a shard, given with the number of its first image."""
     first, split = job
-    _bring_copies(config, device)
+    _move_to_device(config, device)
     seed = derive_seed(config.seed, first)
     result = ShardResult(right=[], outcomes={}, curves={}, runs=[], findings={}, escalation_breaks=None, pictures=[])
     with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
@@ -138,7 +138,7 @@ def _run_attackers(config: AuditConfig, shard: AuditShard) -> WhiteBox | None:
     return white_box
 
 
-def _bring_copies(config: AuditConfig, device: torch.device) -> None:
+def _move_to_device(config: AuditConfig, device: torch.device) -> None:
     """On a cluster a worker's copies of the models arrive on the CPU. Locally they are where they belong already."""
     if isinstance(config.model, nn.Module) and any(
         weight.device != device for weight in islice(config.model.parameters(), 1)
@@ -159,7 +159,7 @@ def _outcome(shard: AuditShard, attacker: str) -> Outcome:
 
 
 def _pictures(shard: AuditShard, first: int, unpictured: tuple[str, ...]) -> list[ExamplePicture]:
-    """Picture the first breaks."""
+    """Return pictures of the first broken images, preferring the examples of the attackers who ran last."""
     pictures: dict[int, ExamplePicture] = {}
     for attacker, results in reversed(shard.results.items()):
         rows = ((results.fooled > 0.5) & (shard.right > 0.5)).nonzero()[:PICTURES, 0]

@@ -47,7 +47,7 @@ class Suite:
 
 
 def _past_votes(effort: Effort) -> Stage:
-    """Where the logits are fooled but a vote or a rejection holds, drive every network to one wrong class."""
+    """Where a vote or a rejection saves an image whose logits are fooled, drive every network to one wrong class."""
     return Stage(PGD(2 * effort.short, give_up=False), "undecided", targets=effort.targets)
 
 
@@ -56,13 +56,16 @@ def _close_calls(attacks: tuple[Attack, ...], within: float, rounds: int) -> Sch
     """Give long attacks to the images with little margin left, for as long as each round breaks some."""
     if not rounds:
         return ()
-    # Many late breaks show a rough loss, on which four times the margin is no sign of safety.
+    # Many late breaks show a rough loss, so the next round also takes images with up to four times the margin.
     later = (_close_calls(attacks, within * wider, rounds - 1) for wider in (1, 4))
     return (Branch(tuple(Stage(attack, within=within) for attack in attacks), *later),)
 
 
-def _from_outside(effort: Effort, images: Images, *, one_is_many: bool) -> Branch:
-    """Cross the boundary anywhere, then walk back into the budget. This passes plateaus on which APGD stays put."""
+def _minimum_norm(effort: Effort, images: Images, *, one_is_many: bool) -> Branch:
+    """Run minimum-norm attacks, which cross plateaus that stop APGD. If they break images, run them for longer.
+
+    The longer runs take all robust images after many breaks, or with `one_is_many` after any, and else the close calls.
+    """
 
     def at_length(targets: int, within: float) -> Schedule:
         fmn = (Stage(FMN(effort.long), within=within, targets=count) for count in (0, effort.targets))
@@ -85,7 +88,7 @@ def _linf(effort: Effort) -> Suite:
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             _past_votes(effort),
             *_apgd_rounds(effort),
-            _from_outside(effort, "checked", one_is_many=True),
+            _minimum_norm(effort, "checked", one_is_many=True),
         ),
         score_attack=lambda queries: Square(queries, give_up=False),
         label_attack=RayS(effort.queries),
@@ -98,7 +101,7 @@ def _l2(effort: Effort) -> Suite:
         stages=(
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             # Models that were trained in L∞ are full of plateaus in L2: APGD alone left one 20 points too high.
-            _from_outside(effort, "robust", one_is_many=False),
+            _minimum_norm(effort, "robust", one_is_many=False),
             _past_votes(effort),
             *_apgd_rounds(effort),
         ),

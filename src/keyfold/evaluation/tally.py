@@ -3,6 +3,7 @@
 import platform
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +19,9 @@ from keyfold.evaluation.shards import PICTURES, AuditConfig, ShardResult
 from keyfold.evaluation.white_box import CURVE_IMAGES
 
 Floats = NDArray[np.float64]
+Shards = Sequence[ShardResult]
 
-_QUERY_POINTS = 24
+_QUERY_POINTS = 24  # On the chart of success against queries.
 
 
 def interval(share: float, count: int) -> tuple[float, float]:
@@ -33,62 +35,46 @@ def interval(share: float, count: int) -> tuple[float, float]:
 class _Outcomes:
     """The shards, joined: arrays of N images for each threat and attacker."""
 
-    def __init__(self, config: AuditConfig, shards: Sequence[ShardResult], *, copyable: bool) -> None:
-        self.threats, self.attackers, self.copyable = (
-            [str(threat) for threat in config.threats],
-            config.attackers,
-            copyable,
-        )
+    def __init__(self, config: AuditConfig, shards: Shards, *, copyable: bool) -> None:
+        self.threats = [str(threat) for threat in config.threats]
+        self.shards, self.attackers, self.copyable = shards, config.attackers, copyable
         self.right: Floats = np.concatenate([shard.right for shard in shards]).round(4)
-        self.fooled, self.method, self.passes = (
-            {
-                (threat, attacker): np.concatenate(
-                    [getattr(shard.outcomes[threat][attacker], field) for shard in shards]
-                )
-                for threat in self.threats
-                for attacker in self.attackers
-            }
-            for field in ("fooled", "method", "passes")
-        )
+
+    def _joined(self, field: str, sources: Sequence[tuple[str, str]]) -> NDArray[Any]:
+        """Return a field of `Outcome`, with a row for each source and a column for each image."""
+        rows = ([getattr(shard.outcomes[threat][name], field) for shard in self.shards] for threat, name in sources)
+        return np.stack([np.concatenate(row) for row in rows])
 
     def _sources(self, figure: str, threats: Sequence[str]) -> list[tuple[str, str]]:
+        """Return the pairs of a threat and an attacker whose examples count against `figure`."""
         counted = CARRIED[figure] + (("white_box",) if self.copyable and "transfer" in CARRIED[figure] else ())
         return [(threat, attacker) for threat in threats for attacker in self.attackers if attacker in counted]
 
     def held(self, figure: str, threats: Sequence[str]) -> Floats:
         """Return the share of draws on which each image is right and withstands the worst attack that counts."""
-        worst = np.max([self.fooled[source] for source in self._sources(figure, threats)], 0)
+        worst = self._joined("fooled", self._sources(figure, threats)).max(0)
         held: Floats = np.minimum(self.right, 1 - worst).round(4)
         return held
 
     def broken_by(self, figure: str) -> list[str | None]:
         sources = self._sources(figure, self.threats)
-        worst = np.argmax([self.fooled[source] for source in sources], 0)
-        names = [(sources[best][0], self.method[sources[best]][row]) for row, best in enumerate(worst)]
+        worst, methods = self._joined("fooled", sources).argmax(0), self._joined("method", sources)
+        names = [(sources[best][0], methods[best, row]) for row, best in enumerate(worst)]
         return [method and f"{method}, {threat}" for threat, method in names]
 
     def success_by_queries(self, attacker: str, budget: int) -> list[tuple[int, float]]:
         """Return query counts, and the share of rightly classified images that the attacker had broken by each."""
-        counted = [(threat, name) for threat, name in self._sources(attacker, self.threats)]
-        cost = np.min([np.where(self.fooled[source] > 0.5, self.passes[source], np.inf) for source in counted], 0)
-        cost = cost[self.right > 0.5]
+        fooled, passes = (self._joined(field, self._sources(attacker, self.threats)) for field in ("fooled", "passes"))
+        cost = np.where(fooled > 0.5, passes, np.inf).min(0)[self.right > 0.5]
         counts = np.unique(np.geomspace(1, budget, _QUERY_POINTS).round().astype(int))
         return [(int(count), float((cost <= count).sum() / max(1, len(cost)))) for count in counts]
 
 
 def tally(
-    name: str,
-    config: AuditConfig,
-    info: ModelInfo,
-    shards: Sequence[ShardResult],
-    wanted: Sequence[str],
-    not_run: dict[str, str],
-    *,
-    copyable: bool,
-    unlabelled: bool,
+    name: str, config: AuditConfig, info: ModelInfo, shards: Shards, wanted: Sequence[str], not_run: dict[str, str]
 ) -> Report:
     """Return the report on one model."""
-    outcomes = _Outcomes(config, shards, copyable=copyable)
+    outcomes = _Outcomes(config, shards, copyable=info.copyable)
     labels, classes = info.data.test.labels.cpu().numpy(), info.data.classes
     measured = [figure for figure in FIGURES if figure in config.attackers and figure in (*wanted, "without_key")]
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
@@ -117,7 +103,7 @@ def tally(
             threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
             for threat in outcomes.threats
         },
-        findings=findings(info, signs, escalations, copyable=copyable, unlabelled=unlabelled),
+        findings=findings(info, signs, escalations),
         effort=config.effort.name,
         queries=config.effort.queries,
         seed=config.seed,

@@ -1,6 +1,6 @@
 """The attacker who has the weights: a suite's gradient stages, checks for masked gradients, and the escalation."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -19,9 +19,9 @@ CURVE_IMAGES = 100
 
 # The shares of the budget that the chart shows, in the order in which they are attacked.
 _LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
-# Another gradient path is clearly better on an image if it takes this many times as much of the margin.
+# Another gradient path is clearly better on an image if it lowers the margin this many times as much.
 _CLEARLY_MORE = 1.25
-# An image is a suspect if the attacks took less than this share of the margin that they take from the median one.
+# An image is a suspect if the attacks lowered its margin by less than this share of the median image's.
 _SLOW_PROGRESS = 0.2
 # With no budget, any sound gradient reaches the boundary in these steps.
 _UNBOUNDED = PGD(30, step_size=0.1, random_start=False, give_up=False)
@@ -49,8 +49,9 @@ class WhiteBox:
         if shard.oracle.traits.gradient != "own":
             findings["dead_gradients"] = len(shard.images)
         # The checks run from the cheapest up, until one finds something.
+        robust = self._robust
         for kind, check in (
-            ("dead_gradients", self._dead_gradients),
+            ("dead_gradients", partial(dead_gradients, shard.oracle, shard.images[robust], shard.labels[robust])),
             ("rough_gradients", self._other_paths_win),
             ("unbounded", self._unbounded_fails),
             ("queries_win", self._queries_win),
@@ -70,7 +71,7 @@ class WhiteBox:
 
     @cached_property
     def _misleading(self) -> Tensor:
-        """Every image that is left is tested, so that no figure depends on which ones a check samples."""
+        """Marks the robust images whose gradient misleads. All are tested, so that no figure depends on a sample."""
         shard, rows = self.shard, self._robust.nonzero()[:, 0]
         marks = torch.zeros_like(shard.labels, dtype=torch.bool)
         if len(rows) and shard.threat.radius and shard.oracle.traits.gradient == "own":
@@ -86,12 +87,8 @@ class WhiteBox:
         noise = shard.threat.typical_change(shard.images.shape[1:]) / 2
         return unmasking_paths(shard.oracle, shard.images[marks], shard.labels[marks], noise)
 
-    def _dead_gradients(self) -> int:
-        shard, robust = self.shard, self._robust
-        return int(dead_gradients(shard.oracle, shard.images[robust], shard.labels[robust]).sum())
-
     def _other_paths_win(self) -> int:
-        """On a rough loss the gradient is alive but points astray, and a smoothed one takes more of the margin."""
+        """Count the sampled images on which a smoothed or BPDA gradient lowers the margin clearly more."""
         shard, taken = self.shard, self.shard.margin_taken()
         marks = shard.sample(self._robust)
         shard.run_stage(WHITE_BOX, Stage(shard.suite.opening, stop_early=False), marks, self._unmasking_paths(marks))
@@ -101,6 +98,7 @@ class WhiteBox:
         return int((better | explained).sum()) if 3 * better.sum() > marks.sum() or explained.any() else 0
 
     def _unbounded_fails(self) -> int:
+        """Count the images that resist PGD with no budget, which a sound gradient always breaks."""
         shard, robust, oracle = self.shard, self._robust, next(iter(self.paths.values()))
         images, goal, start = shard.images[robust], Goal(shard.labels[robust]), self.results.examples[robust]
         result = run_attack(oracle, images, goal, Linf(1.0), _UNBOUNDED, shard.next_seed(), start=start)

@@ -118,7 +118,7 @@ class Threat(ABC):
         return self.project(origin, points)
 
     def snap(self, origin: Tensor, points: Tensor, *, keep_budget: bool = True) -> Tensor:
-        """Return the points that are used in place of `points` when examples must be 8-bit."""
+        """Round `points` as 8-bit examples need. By default the points stay, and `render_eight_bit` rounds."""
         return points
 
     def render_eight_bit(self, origin: Tensor, points: Tensor) -> Tensor:

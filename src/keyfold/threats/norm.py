@@ -9,7 +9,7 @@ from torch import Tensor
 from keyfold.support.images import from_levels, per_image
 from keyfold.threats.base import Radius, Threat
 
-TINY = 1e-30
+TINY = 1e-30  # The floor of a divisor.
 
 
 def broadcast(radius: Radius, like: Tensor) -> Radius:
@@ -54,7 +54,7 @@ class Norm(Threat):
         return gradient
 
     def euclidean_step(self, size: Tensor, gradient: Tensor, shortfall: Tensor) -> Tensor:
-        """Return the L2 length of a step along `gradient` that moves about `size` in this norm, or else `shortfall`."""
+        """Return the L2 length of a step along `gradient` that moves about `size` in this norm, or `shortfall`."""
         return torch.fmax(size, shortfall)
 
     def identity(self, origin: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Norm(Threat):
         levels = (origin * 255).round()
 
         def shown(wanted: Tensor) -> Tensor:
-            # A value that keeps its level keeps its bits, however its owner divided by 255.
+            # Unchanged values are copied, since the caller's division by 255 may have rounded differently.
             return torch.where(wanted == levels, origin, from_levels(wanted))
 
         nearest = shown((points * 255).round())

@@ -20,7 +20,7 @@ JSON, HTML = "report.json", "report.html"
 
 
 class Finding(BaseModel):
-    """A reason to doubt or qualify the figures. `kind` is stable; `text` is for people."""
+    """A caveat to the figures. `kind` is stable; `text` is for people."""
 
     kind: str
     text: str
@@ -74,7 +74,7 @@ class Report(BaseModel):
     versions: dict[str, str]
     curve_images: int = Field(repr=False)
     accuracy_by_budget: dict[str, list[tuple[float, float]]] = Field(repr=False)
-    """By threat, on the first `curve_images`. Off the threat's own budget one short attack runs: an upper bound."""
+    """By threat, on the first `curve_images`. Other budgets get one short attack, so they are upper bounds."""
     success_by_queries: dict[str, list[tuple[int, float]]] = Field(repr=False)
     classes: list[str] = Field(repr=False)
     per_class: list[ClassRow] = Field(repr=False)

@@ -26,21 +26,13 @@ def _chart(lines: Mapping[str, Sequence[tuple[float, float]]], across: str, up: 
 
 def audit_page(report: Any) -> str:
     """Return the self-contained page of a `Report` and the reports that it is compared with."""
-    everyone = report.everyone
-    budgets = {
-        threat: _chart(lines, f"budget ({threat.partition(':')[0]})", "accuracy")
-        for threat in report.threats
-        if (lines := {one.model: one.accuracy_by_budget[threat] for one in everyone if one.accuracy_by_budget})
-    }
-    queries = {
-        attacker: _chart(curves, "queries an image", "images broken", log=True)
-        for attacker in FIGURES
-        if (
-            curves := {
-                one.model: one.success_by_queries[attacker] for one in everyone if attacker in one.success_by_queries
-            }
-        )
-    }
+    budgets, queries = {}, {}
+    for threat in report.threats:
+        if lines := {one.model: line for one in report.everyone if (line := one.accuracy_by_budget.get(threat))}:
+            budgets[threat] = _chart(lines, f"budget ({threat.partition(':')[0]})", "accuracy")
+    for attacker in FIGURES:
+        if lines := {one.model: line for one in report.everyone if (line := one.success_by_queries.get(attacker))}:
+            queries[attacker] = _chart(lines, "queries an image", "images broken", log=True)
     return render(
         "keyfold.evaluation.report", "audit.html", report=report, knows=FIGURES, budgets=budgets, queries=queries
     )
