@@ -1,5 +1,7 @@
 """An audit's figures against closed forms, and against models that try to flatter it."""
 
+import json
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -130,6 +132,22 @@ def test_masking_in_one_shard_makes_the_others_escalate(monkeypatch):
 
     report = kf.audit(partly_masked, (images, labels), kf.Linf(0.02), effort="quick", **WHITE)
     assert len({run.seed for run in report.attacks if run.settings.get("queries") == 500}) == 2
+
+
+def test_a_shard_that_escalated_under_another_threat_escalates_under_the_masked_one_too(monkeypatch):
+    monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 20)
+    network, images, *_ = linear(2, count=40)
+    reruns, real = [], auditor.audit_shard
+
+    def masked_under_one_threat(config, job, device):
+        result = json.loads(real(config, job, device)["json"].numpy().tobytes())
+        result["escalation_breaks"] = {"l2:0.1": 0} if job[0] else {"linf:0.02": 20}
+        reruns.extend([job[0]] * config.escalate)
+        return {"json": torch.frombuffer(bytearray(json.dumps(result).encode()), dtype=torch.uint8)}
+
+    monkeypatch.setattr(auditor, "audit_shard", masked_under_one_threat)
+    kf.audit(network, (images, network(images).argmax(1)), ["linf:0.02", "l2:0.1"], effort="quick", **WHITE)
+    assert reruns == [20]
 
 
 class ReversedGradient(kf.Victim):

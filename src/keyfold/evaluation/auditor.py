@@ -191,8 +191,9 @@ def _run_shards(name: str, config: AuditConfig, info: ModelInfo, folder: PathLik
 
     run(config, jobs)
     # Masking is a property of the model. If escalating broke many images in one shard, the others must escalate too.
-    if any((result.escalation_breaks or 0) > MANY_BREAKS * len(result.right) for result in results.values()):
-        unescalated = {shard: job for shard, job in jobs.items() if results[shard].escalation_breaks is None}
+    if any(sum(one.escalation_breaks.values()) > MANY_BREAKS * len(one.right) for one in results.values()):
+        threats = {threat for one in results.values() for threat, count in one.escalation_breaks.items() if count}
+        unescalated = {shard: job for shard, job in jobs.items() if threats - results[shard].escalation_breaks.keys()}
         run(replace(config, escalate=True), unescalated)
     return [results[shard] for shard in jobs]
 

@@ -84,7 +84,7 @@ class ShardResult(BaseModel):
     curves: dict[str, list[tuple[float, float]]]
     runs: list[Run]
     findings: dict[str, int]
-    escalation_breaks: int | None
+    escalation_breaks: dict[str, int]
     pictures: list[ExamplePicture]
 
 
@@ -93,7 +93,7 @@ def audit_shard(config: AuditConfig, job: tuple[int, Split], device: torch.devic
     first, split = job
     _move_to_device(config, device)
     seed = derive_seed(config.seed, first)
-    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], findings={}, escalation_breaks=None, pictures=[])
+    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], findings={}, escalation_breaks={}, pictures=[])
     with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
         images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
         right = oracle.right_rate(images, labels)
@@ -103,7 +103,7 @@ def audit_shard(config: AuditConfig, job: tuple[int, Split], device: torch.devic
             if white_box and first == 0:
                 result.curves[str(threat)] = white_box.curve()
             if white_box and white_box.escalation_breaks is not None:
-                result.escalation_breaks = (result.escalation_breaks or 0) + white_box.escalation_breaks
+                result.escalation_breaks[str(threat)] = white_box.escalation_breaks
             result.outcomes[str(threat)] = {attacker: _outcome(shard, attacker) for attacker in config.attackers}
             result.pictures += _pictures(shard, first, config.unpictured)
             result.runs += shard.runs

@@ -80,7 +80,7 @@ def tally(
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
     columns = {"clean": outcomes.right} | held
     signs = sum((Counter(shard.findings) for shard in shards), Counter[str]())
-    escalations = [shard.escalation_breaks for shard in shards if shard.escalation_breaks is not None]
+    escalations = [count for shard in shards for count in shard.escalation_breaks.values()]
     pictures = [picture for shard in shards for picture in shard.pictures]
     return Report(
         model=name,

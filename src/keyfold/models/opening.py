@@ -16,7 +16,7 @@ from keyfold.models.network import check_statistics
 from keyfold.models.onnx_models import OnnxModel
 from keyfold.models.remote import RemoteModel
 from keyfold.models.weights import SUFFIXES
-from keyfold.support.devices import Device, choose_device
+from keyfold.support.devices import choose_device
 from keyfold.support.errors import ModelError, require
 from keyfold.support.files import PathLike
 from keyfold.support.seeds import fork_rng
@@ -89,11 +89,6 @@ def open_model(
         raise ModelError(f"weights alone are no model: name the network as {NETWORKS}, and add --weights {spec}")
     problem = "is not a model" if spec and path.exists() else "does not exist"
     raise ModelError(f"{spec!r} {problem}; give a bundle's folder, an .onnx file, {NETWORKS}")
-
-
-def open_bundle(path: Path, *, key: PathLike | None, arch: str | None, device: Device) -> Classifier:
-    """Open a bundle, whose own network, if it has one, `arch` names as for `open_model`."""
-    return load(path, key, arch=arch, device=device)
 
 
 def _check_size(model: str, preprocessing: Preprocessing, size: int | None) -> None:
