@@ -9,7 +9,8 @@ import torch
 from data.writers import NAMES, contents, encode, expected, folders, pictures, put
 from PIL import Image
 
-from keyfold.data import Preprocessing, load_data, pixels, read_images
+from keyfold.data import Preprocessing, load_data, read_images
+from keyfold.imaging import pixels
 from keyfold.support.errors import DataError, SettingError
 
 X, Y = pictures(12)

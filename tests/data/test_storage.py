@@ -1,3 +1,6 @@
+import multiprocessing
+import os
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -5,7 +8,8 @@ import numpy as np
 import pytest
 from data.writers import contents, encode, expected, folders, pictures, put
 
-from keyfold.data import decoding, load_data, pixels, storage, workers
+from keyfold.data import decoding, load_data, storage, workers
+from keyfold.imaging import pixels
 from keyfold.support.errors import DataError, OutputError
 
 X, Y = pictures(45)
@@ -28,11 +32,22 @@ def test_workers_give_what_the_calling_process_gives(tmp_path):
     assert contents(load_data(folders(tmp_path, images, labels))) == expected(images, labels)
 
 
-def test_a_worker_that_dies_is_reported(tmp_path, monkeypatch):
+def test_the_file_that_crashes_a_worker_is_named(tmp_path, monkeypatch):
     folders(tmp_path / "photos", *pictures(workers.MIN_PARALLEL))
-    monkeypatch.setattr(pixels, "__file__", str(put(tmp_path / "crash.py", "raise SystemExit(1)")))
-    with pytest.raises(DataError, match=r"decoder stopped on .*0\.png"):
+    culprit = str(sorted(tmp_path.rglob("*.png"))[37])
+
+    def crashing(items, target):
+        return os._exit(1) if culprit in items else pixels.read_many(items, target)
+
+    monkeypatch.setattr(workers, "read_many", crashing)
+    with pytest.raises(DataError, match=f"decoder stopped on {re.escape(culprit)}$"):
         load_data(tmp_path / "photos")
+
+
+def test_a_daemon_process_decodes_by_itself(tmp_path, monkeypatch):
+    images, labels = pictures(workers.MIN_PARALLEL)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert contents(load_data(folders(tmp_path, images, labels))) == expected(images, labels)
 
 
 def test_files_are_decoded_once_and_the_cache_cannot_be_spoilt(photos, monkeypatch):
@@ -40,6 +55,7 @@ def test_files_are_decoded_once_and_the_cache_cannot_be_spoilt(photos, monkeypat
         if hasattr(split, "images"):
             split.images.zero_()
     monkeypatch.delattr(pixels, "read_many")
+    monkeypatch.delattr(workers, "read_many")
     assert contents(load_data(photos)) == expected(X, Y)
 
 

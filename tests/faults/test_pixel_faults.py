@@ -13,7 +13,8 @@ from data.writers import NAMES, contents, encode, expected, pictures, put
 from PIL import Image
 
 import keyfold as kf
-from keyfold.data import Preprocessing, decoding, pixels, read_images
+from keyfold.data import Preprocessing, decoding, read_images
+from keyfold.imaging import pixels
 from keyfold.support.errors import DataError, ModelError
 
 GREY, LABELS = pictures(40, (8, 8))

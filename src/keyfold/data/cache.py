@@ -71,7 +71,7 @@ class Cache:
                 entry.remove()
 
     def store(self, preprocessing: Preprocessing, chunks: Iterable[Chunk]) -> NDArray[np.uint8]:
-        """Write `chunks` whole or not at all, in place of what older versions of the files left, and map them."""
+        """Write `chunks` atomically and map them. Pixels of older versions of the files are removed."""
         path = self._path(preprocessing)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with self._lock():

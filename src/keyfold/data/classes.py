@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from keyfold.data.storage import Ints
 from keyfold.support.errors import DataError
 
 MAX_CLASSES = 100_000
-_MOST_OUTPUTS = 21_843  # ImageNet-21k's, the most among common models
+_MAX_OUTPUTS = 21_843  # The classes of ImageNet-21k. No common model has more.
+_SAME_NAMES = 0.98  # Two lists of classes are the same if this share of their names agrees.
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
@@ -39,16 +39,6 @@ def number(texts: Sequence[str]) -> tuple[Ints, tuple[str, ...]]:
         names.sort(key=int)
     index = {name: label for label, name in enumerate(names)}
     return np.array([index[cleaned[text]] for text in texts], np.int64), tuple(names)
-
-
-def check_spelling(names: Sequence[str], where: Path) -> None:
-    """Refuse classes that differ only in case, as a slip would split one class in two. Single letters may."""
-    seen: dict[str, str] = {}
-    for name in names:
-        if len(name) > 1 and (other := seen.setdefault(name.casefold(), name)) != name:
-            raise DataError(
-                f"{where} has the classes {other!r} and {name!r}: spell them alike, or set them further apart"
-            )
 
 
 def resolve(
@@ -82,7 +72,7 @@ def resolve(
 
 
 def _could_be_indices(values: Sequence[int]) -> bool:
-    return max(values, default=0) < max(_MOST_OUTPUTS, 2 * len(values))
+    return max(values, default=0) < max(_MAX_OUTPUTS, 2 * len(values))
 
 
 def _numbers_are_names(values: Ints, classes: Sequence[str] | None, for_audit: bool, stored: bool) -> bool:
@@ -111,7 +101,7 @@ def _are_wordnet_ids(names: Sequence[str]) -> bool:
 
 
 def _check_all_are_trained(source: Source, names: Sequence[str]) -> None:
-    """A slip such as train/cat and test/cats would otherwise add a class that no model can learn."""
+    """A typo such as train/cat and test/cats would otherwise add a class that no model can learn."""
     trained = source.labels[source.splits == TRAIN]
     if len(trained) and (lacking := [repr(names[label]) for label in np.setdiff1d(source.labels, trained)]):
         known = listed([repr(names[label]) for label in np.unique(trained)], 10)
@@ -131,11 +121,11 @@ def _synonyms(name: str) -> list[str]:
 
 
 def _same_order(names: Sequence[str], classes: Sequence[str]) -> bool:
-    """Tell whether two lists are one, but for a few names in a hundred. ImageNet has two classes called 'crane'."""
+    """Tell whether two lists name the same classes in order. That resolves duplicates, such as ImageNet's 'crane'."""
     if len(names) != len(classes):
         return False
-    alike = sum(not set(_synonyms(one)).isdisjoint(_synonyms(other)) for one, other in zip(names, classes, strict=True))
-    return alike >= 0.98 * len(names)
+    same = sum(not set(_synonyms(one)).isdisjoint(_synonyms(other)) for one, other in zip(names, classes, strict=True))
+    return same >= _SAME_NAMES * len(names)
 
 
 def _match(names: Sequence[str], used: Iterable[int], classes: Sequence[str]) -> Ints:
@@ -154,7 +144,7 @@ def _match(names: Sequence[str], used: Iterable[int], classes: Sequence[str]) ->
         name, words = names[label], _synonyms(names[label])
         with_all_words = set.intersection(*(synonyms[word] for word in words))
         found = exact[_clean(name)] or loose[_loose(name)] or with_all_words or loose[words[0]]
-        # A count after a name, as in 'crane2', only tells it from its namesake.
+        # A digit after a name, as in 'crane2', only distinguishes two classes of that name.
         if same_order and label in (found or synonyms[words[0]] or synonyms[words[0].rstrip("0123456789")]):
             found = {label}
         if len(found) > 1:

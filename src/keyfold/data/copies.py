@@ -1,6 +1,7 @@
 """Near copies: images of one class that differ only by compression, resizing, faint noise or a little light.
 
-Thumbnails propose pairs, and a closer look confirms each. The limits below are in grey levels of 255.
+Similar thumbnails give candidate pairs, which are then compared in more detail.
+The limits below are in grey levels of 255.
 """
 
 from collections.abc import Iterator
@@ -12,18 +13,18 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize, pad
 
 from keyfold.data.storage import Ints, batches
 
-_THUMBNAIL_SIDE, _DETAIL_SIDE, _COLOUR_SIDE = 8, 32, 4
-_LUMA = (0.299, 0.587, 0.114)  # as in JPEG, which keeps little of the rest
-_BLOCK, _NEIGHBOURS = 512, 3
-_THUMBNAIL_DISTANCE = 0.12  # between thumbnails of length 1
+_THUMBNAIL_SIDE, _DETAIL_SIDE, _COLOUR_SIDE = 8, 32, 4  # Sizes for finding pairs, comparing them, and their colour.
+_LUMA = (0.299, 0.587, 0.114)  # JPEG's weights for brightness, which it preserves far better than colour.
+_BLOCK, _NEIGHBOURS = 512, 3  # Images compared at once, and candidates kept for each.
+_THUMBNAIL_DISTANCE = 0.12  # The largest L2 distance between the unit-length thumbnails of a candidate pair.
 
-_MIN_CONTRAST = 0.5
-_MAX_GAIN, _MAX_SHIFT, _MAX_TINT = 1.33, 32.0, 12.0
+_MIN_CONTRAST = 0.5  # Flatter images are never near copies.
+_MAX_GAIN, _MAX_SHIFT, _MAX_TINT = 1.33, 32.0, 12.0  # How far a copy's contrast, brightness and colour may differ.
 _PEAK_ERROR = 14.0  # JPEG at quality 50 stays below this, and distinct MNIST digits stay above it.
-_MEAN_ERROR = 0.15  # as a share of the image's contrast
-_FAINT, _STRONG = 2.0, 6.0  # A slope counts from the first, and in full from the second.
-_MIN_AGREEMENT = 0.6
-_RIDGE = 1e-6
+_MEAN_ERROR = 0.15  # The largest RMS error, as a share of the image's contrast.
+_FAINT, _STRONG = 2.0, 6.0  # A difference between neighbouring pixels gains weight from the first to the second.
+_MIN_AGREEMENT = 0.6  # The least weighted mean of +1 where two such differences have one sign, and -1 where not.
+_RIDGE = 1e-6  # Keeps the least-squares fit solvable.
 
 
 def _shrink(images: Tensor, side: int) -> Tensor:
@@ -56,10 +57,10 @@ def _similar_pairs(thumbnails: Tensor) -> Iterator[Tensor]:
     """Yield 2×M indices that pair each thumbnail with the nearest few before it, which is enough to link a group."""
     # Similar thumbnails lie close together along any axis, so each is compared with a window of the others only.
     axis = torch.linalg.eigh(thumbnails.T.cov().view(thumbnails.shape[1], -1)).eigenvectors[:, -1]
-    places, order = (thumbnails @ axis).sort(stable=True)
+    positions, order = (thumbnails @ axis).sort(stable=True)
     ordered, least = thumbnails[order], 1 - _THUMBNAIL_DISTANCE**2 / 2
     for start in range(0, len(order), _BLOCK):
-        first = int(torch.searchsorted(places, places[start] - _THUMBNAIL_DISTANCE))
+        first = int(torch.searchsorted(positions, positions[start] - _THUMBNAIL_DISTANCE))
         cosines = (ordered[start : start + _BLOCK] @ ordered[first : start + _BLOCK].T).tril_(start - first - 1)
         rows = (cosines.amax(1) > least).nonzero()[:, 0]
         best, columns = cosines[rows].topk(min(_NEIGHBOURS, cosines.shape[1]))
@@ -106,7 +107,7 @@ def _are_copies(one: Tensor, other: Tensor) -> Tensor:
 
 
 def group_copies(images: Tensor, hashes: Ints, labels: Ints) -> Ints:
-    """Return a number for each of N×C×H×W images that it shares with its copies: the least of their hashes."""
+    """Return a number for each of N×C×H×W images that it shares with its copies: the smallest of their hashes."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

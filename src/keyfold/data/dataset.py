@@ -12,7 +12,7 @@ from keyfold.data.mixing import sample_rows
 from keyfold.data.preprocessing import Preprocessing
 from keyfold.data.storage import batches, hash_images, take
 
-_BATCH = 512  # More rows than this may be too many for the heap.
+_BATCH = 512  # A selection of more rows than this may be large enough to need memory-mapping.
 
 
 @dataclass(frozen=True, eq=False)

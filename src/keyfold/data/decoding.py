@@ -5,24 +5,24 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from keyfold.data import pixels
 from keyfold.data.cache import Cache
-from keyfold.data.pixels import Shape
 from keyfold.data.preprocessing import MAX_CHANNELS, MAX_SIDE, Preprocessing
 from keyfold.data.source import Encoded, listed
 from keyfold.data.storage import Ints, batches, collect, digest, join, wrap
 from keyfold.data.workers import read_all
+from keyfold.imaging import pixels
 from keyfold.imaging.depth import FULL_RANGES, range_text
 from keyfold.imaging.geometry import fit
+from keyfold.imaging.pixels import Shape
 from keyfold.imaging.target import Range
 from keyfold.support.errors import DataError
 from keyfold.support.images import shape_text, to_float, to_uint8
@@ -30,16 +30,14 @@ from keyfold.support.progress import note, progress
 
 MAX_NATIVE_SIDE = 256
 """Files that all have one size keep it, up to this many pixels a side."""
-DEFAULT_SIDE = 224
-MIN_CACHED_BYTES = 8 * 2**20
-_GLANCE = 32
-_DIM = 16
-"""A file is dim if its own range is this many times smaller than the data set's: 8 bits beside 12, 12 beside 16."""
-_MOST_DIM = 0.1
+DEFAULT_SIDE = 224  # Other files are resized to at most this.
+MIN_CACHED_BYTES = 8 * 2**20  # Fewer pixels than this are decoded again each time.
+_FIRST_FILES = 32  # The preprocessing is first guessed from this many files.
+_DIM = 16  # A file is dim if its range is this many times smaller than the data set's: 8 bits beside 12.
+_MAX_DIM_SHARE = 0.1  # A larger share of dim files means that the data set mixes bit depths.
 
 
-@dataclass(frozen=True)
-class Decoded:
+class Decoded(NamedTuple):
     """N×C×H×W uint8 images, which may be a read-only map of the cache, with their N hashes."""
 
     images: Tensor
@@ -47,12 +45,12 @@ class Decoded:
     preprocessing: Preprocessing
 
 
-@dataclass
 class _Survey:
     """How many files have each shape, and the rows of the files of more than 8 bits by their own range."""
 
-    shapes: Counter[Shape] = field(default_factory=Counter)
-    ranges: defaultdict[Range, list[int]] = field(default_factory=lambda: defaultdict(list))
+    def __init__(self) -> None:
+        self.shapes: Counter[Shape] = Counter()
+        self.ranges: defaultdict[Range, list[int]] = defaultdict(list)
 
     def add(self, results: pixels.Results, start: int = 0) -> None:
         for row, result in enumerate(results, start):
@@ -87,7 +85,7 @@ class _Survey:
             f"{len(dim):,} of {files.count:,} images use at most 1/{_DIM} of the range {range_text(value_range)}, "
             f"and may have another bit depth: {listed([files.name(row) for row in dim], 3)}"
         )
-        if inferred and len(dim) > _MOST_DIM * sum(map(len, self.ranges.values())):
+        if inferred and len(dim) > _MAX_DIM_SHARE * sum(map(len, self.ranges.values())):
             widest = files.name(self.ranges[max(self.ranges, key=lambda own: own[1] - own[0])][0])
             raise DataError(f"{message}. The range is set by files such as {widest}; save them all on one scale")
         warnings.warn(message, stacklevel=2)
@@ -111,11 +109,11 @@ def _read(files: Encoded, preprocessing: Preprocessing | None, survey: _Survey) 
                 yield b"".join([content for _, _, content in good])
             done += len(results)
             advance(len(results))
-    # A look at the headers misses truncated files; decoding follows, and names them all in one message.
+    # Reading only headers misses truncated files, so errors wait for the decoding, which names them all at once.
     if problems and (preprocessing or not survey.shapes):
         if len(problems) == 1:
             raise DataError(f"cannot read {problems[0]}")
-        shown = problems[:10] + [f"and {len(problems) - 10:,} more"] * (len(problems) > 10)
+        shown = problems if len(problems) <= 10 else [*problems[:10], f"and {len(problems) - 10:,} more"]
         raise DataError(f"cannot read {len(problems):,} of {files.count:,} images:\n  " + "\n  ".join(shown))
     yield bytes(hashes)
 
@@ -141,7 +139,7 @@ def _decode_for(files: Encoded, preprocessing: Preprocessing) -> Decoded:
     try:
         decoded = _decode(files, preprocessing, survey := _Survey())
     except DataError:
-        # Loose files have no origin. They get no scale, since a file's pixels would then depend on its company.
+        # Loose files have no origin. They get no scale, since one file's pixels would then depend on the others.
         if not (files.origin and preprocessing.strict and preprocessing.value_range is None):
             raise
         survey = _survey(files)
@@ -156,14 +154,14 @@ def _decode_for(files: Encoded, preprocessing: Preprocessing) -> Decoded:
 
 def _decode_new(files: Encoded, size: tuple[int, int] | None) -> Decoded:
     """Infer the preprocessing that suits `files`, and decode them with it."""
-    cache = Cache(files) if files.origin and files.count > _GLANCE else None
+    cache = Cache(files) if files.origin and files.count > _FIRST_FILES else None
     if cache and (inferred := cache.inferred()) and inferred.strict:  # Earlier releases inferred no scale.
         return _decode(files, resized(inferred, size), _Survey())
     first, survey, decoded = _Survey(), _Survey(), None
-    first.add(pixels.read_many(list(islice(files.items(), _GLANCE)), None))
+    first.add(pixels.read_many(list(islice(files.items(), _FIRST_FILES)), None))
     if len(first.shapes) == 1:
-        # The rest are probably alike. Decoding tells, and saves a pass over the headers. If it fails, a later file
-        # has a wider range than these, or is bad and is named below.
+        # The rest probably have this shape too, and decoding now saves a pass over the headers. If it fails, a later
+        # file has a wider range than these, or is bad and is named below.
         with suppress(DataError):
             decoded = _decode(files, resized(first.infer(), size), survey)
     if not (decoded and survey.shapes):

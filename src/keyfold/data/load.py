@@ -19,15 +19,14 @@ from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
 from keyfold.data.readers.objects import read_object
 from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source, listed
-from keyfold.data.splitting import LEFT_OUT, assign, seen_in_test, stratified_order
+from keyfold.data.splitting import LEFT_OUT, assign, note_source, note_splits, seen_in_test, stratified_order
 from keyfold.data.storage import Ints, hash_images, take
-from keyfold.data.summary import note_source, note_splits
 from keyfold.support.errors import DataError, require
 from keyfold.support.files import PathLike
 from keyfold.support.images import shape_text
 from keyfold.support.progress import note
 
-# Large collections from the web nearly always hold an image or two under a second label.
+# Up to this share of images may be filed under two classes. Large collections from the web nearly always have a few.
 _RARE = 1 / 1000
 
 
@@ -117,8 +116,7 @@ def _load(
     labels, names = resolve(source, classes, for_audit=for_audit, stored=named)
     note_source(source.splits, labels, names)
     if isinstance(source.images, Encoded):
-        decoded = decode_files(source.images, preprocessing, size)
-        images, hashes, preprocessing = decoded.images, decoded.hashes, decoded.preprocessing
+        images, hashes, preprocessing = decode_files(source.images, preprocessing, size)
     else:
         own = shape_of(source.images)
         preprocessing = resized(preprocessing or own, size)
@@ -130,9 +128,9 @@ def _load(
     sources = _row_names(source, Path(given).name) if named else None
     seen = None if trained_on is None else trained_on.cpu().numpy()
     findings = dict(source.findings)
-    misfiled = (
-        _in_two_classes(sources, hashes, labels, preprocessing, findings) if sources and not source.ordered else []
-    )
+    misfiled = []
+    if sources and not source.ordered:
+        misfiled = _in_two_classes(sources, hashes, labels, preprocessing, findings)
     splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
     splits[misfiled] = LEFT_OUT
     note_splits(splits)
@@ -205,7 +203,7 @@ def _adapt(
     classes: Sequence[str] | None,
     trained_on: Tensor | None,
 ) -> Data:
-    """Suit loaded data to a model. Its splits stay as they are, but for test images that the model has seen."""
+    """Fit loaded data to a model. The splits stay, except that test images which the model was trained on go."""
     preprocessing = resized(preprocessing or data.preprocessing, size)
     if preprocessing.strict and not preprocessing.value_range:  # A model of 8-bit files takes the data's scale.
         preprocessing = preprocessing.model_copy(update={"value_range": data.preprocessing.value_range})
@@ -218,9 +216,7 @@ def _adapt(
     def adapt(split: Split) -> Split:
         if len(split) and not size:
             _check_shape(split.images, preprocessing)
-        images = (
-            fit_arrays(split.images, preprocessing) if len(split) else split.images.reshape(0, *preprocessing.shape)
-        )
+        images = fit_arrays(split.images, preprocessing) if split else split.images.reshape(0, *preprocessing.shape)
         own = split.labels.cpu().numpy()
         source = Source(images, own, np.zeros_like(own), data.classes, numbered=not all(map(is_index, data.classes)))
         labels = own if classes is None else resolve(source, classes, for_audit=False, stored=False)[0]
@@ -231,9 +227,7 @@ def _adapt(
     train, val, test = adapt(data.train), adapt(data.val), adapt(data.test)
     findings = dict(data.findings)
     if trained_on is not None:
-        seen = seen_in_test(
-            test.images, test.hashes.numpy(), test.labels.cpu().numpy(), trained_on.cpu().numpy(), findings
-        )
+        seen = seen_in_test(test, trained_on.cpu().numpy(), findings)
         if seen.any():
             test = test[torch.from_numpy(np.flatnonzero(~seen))]
     names = data.classes if classes is None else tuple(classes)

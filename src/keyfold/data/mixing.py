@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from keyfold.data.storage import Ints
 
 # A shuffled split exceeds this log-likelihood ratio in fewer than one test in a million.
-_SURPRISE = 14.0
+_THRESHOLD = 14.0
 
 
-def _surprise(found: Ints, draws: int, chances: NDArray[np.float64]) -> float:
-    """Return the largest Chernoff exponent of `found` hits in `draws` trials."""
+def _log_ratio(found: Ints, trials: int, chances: NDArray[np.float64]) -> float:
+    """Return the largest binomial log-likelihood ratio of `found` hits in `trials`, against their `chances`."""
     from scipy.special import rel_entr
 
-    return float((rel_entr(found, draws * chances) + rel_entr(draws - found, draws * (1 - chances))).max())
+    return float((rel_entr(found, trials * chances) + rel_entr(trials - found, trials * (1 - chances))).max())
 
 
 def well_mixed(labels: Ints) -> bool:
@@ -25,12 +25,11 @@ def well_mixed(labels: Ints) -> bool:
         return True
     shares, pairs = counts / len(labels), len(labels) - 1
     repeats, chance = (labels[1:] == labels[:-1]).sum(keepdims=True), (shares**2).sum(keepdims=True)
-    if repeats == len(labels) - len(counts) or (
-        repeats > pairs * chance and _surprise(repeats, pairs, chance) > _SURPRISE
-    ):
+    grouped = repeats == len(labels) - len(counts)
+    if grouped or (repeats > pairs * chance and _log_ratio(repeats, pairs, chance) > _THRESHOLD):
         return False
     ends = np.geomspace(1, len(labels), 4 * math.ceil(math.log2(len(labels)))).astype(int)
-    return all(_surprise(np.bincount(labels[:end], minlength=len(counts)), end, shares) <= _SURPRISE for end in ends)
+    return all(_log_ratio(np.bincount(labels[:end], minlength=len(counts)), end, shares) <= _THRESHOLD for end in ends)
 
 
 def sample_rows(labels: Ints, count: int) -> Ints | slice:

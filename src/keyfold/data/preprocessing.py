@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from torch import Tensor
 
-from keyfold.data import pixels
+from keyfold.imaging import pixels
 from keyfold.imaging.geometry import crop_box, resized_size
 from keyfold.imaging.target import Target
 from keyfold.support.errors import DataError

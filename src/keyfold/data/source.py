@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from keyfold.data.pixels import Item
 from keyfold.data.storage import Ints
+from keyfold.imaging.pixels import Item
 from keyfold.support.errors import DataError, KeyfoldError
 
+MAX_DEFLATE_RATIO = 1032  # No gzip or zip stream unpacks to more than this many times its size.
 TRAIN, VAL, TEST = range(3)
 SPLIT_NAMES = ("train", "val", "test")
 SPLITS = {
@@ -77,7 +78,7 @@ def _words(name: str) -> list[str]:
 
 
 def is_generic(name: str) -> bool:
-    """Tell whether a folder's name speaks only of splits and files, as `training_set` does and `test_tube` does not."""
+    """Tell whether a name has only words for splits and files, like `training_set` and unlike `test_tube`."""
     words = _words(name)
     return bool(words) and all(word in SPLITS or _FILLER.fullmatch(word) for word in words)
 

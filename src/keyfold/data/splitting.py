@@ -1,6 +1,6 @@
 """Which rows go to which split. Every choice follows from the images and their labels alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -8,14 +8,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from keyfold.data.copies import group_copies
-from keyfold.data.source import TEST, TRAIN, VAL
+from keyfold.data.dataset import Split
+from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, listed
 from keyfold.data.storage import Ints
 from keyfold.support.progress import note
 
-TEST_SHARE, MAX_TEST = 0.2, 10_000
-VAL_SHARE, MAX_VAL = 0.1, 2_000
+TEST_SHARE, MAX_TEST = 0.2, 10_000  # What is held out where a source has no test split.
+VAL_SHARE, MAX_VAL = 0.1, 2_000  # Likewise for validation.
 LEFT_OUT = -1
-_LARGE_GROUP = 20
+_LARGE_GROUP = 20  # More near copies than this, if they are most of their class, are treated as distinct images.
+_CLASSES_SHOWN = 20
 
 Mask = NDArray[np.bool_]
 
@@ -57,7 +59,7 @@ def _report(findings: dict[str, str], kind: str, sentence: str) -> None:
 
 
 def _groups(images: Tensor, hashes: Ints, labels: Ints, findings: dict[str, str]) -> Ints:
-    """Group the copies of each image. Where most of a class looks alike, as from a fixed camera, only exact ones."""
+    """Group the copies of each image. In a class of very similar images, as from a fixed camera, only exact ones."""
     groups = group_copies(images, hashes, labels)
     rows = np.unique(hashes, return_index=True)[1]
     names, first, sizes = np.unique(groups[rows], return_index=True, return_counts=True)
@@ -88,10 +90,10 @@ def _unfit_for_test(test: Mask, seen: Mask, known: Mask, groups: Callable[[], In
     return seen | copies
 
 
-def seen_in_test(images: Tensor, hashes: Ints, labels: Ints, trained_on: Ints, findings: dict[str, str]) -> Mask:
+def seen_in_test(test: Split, trained_on: Ints, findings: dict[str, str]) -> Mask:
     """Mark the test images that the model was trained on, and their near copies, and add them to `findings`."""
-    seen = np.isin(hashes, trained_on)
-    groups = cache(lambda: _groups(images, hashes, labels, findings))
+    seen = np.isin(test.hashes.numpy(), trained_on)
+    groups = cache(lambda: _groups(test.images, test.hashes.numpy(), test.labels.cpu().numpy(), findings))
     return _unfit_for_test(np.ones_like(seen), seen, seen, groups, findings)
 
 
@@ -130,9 +132,8 @@ def assign(
             instead = "its validation images are the test set"
         elif seen.any():
             splits[~seen] = TEST
-            _report(
-                findings, "left_out", f"Left {seen.sum():,} images out, as the model was trained or validated on them."
-            )
+            sentence = f"Left {seen.sum():,} images out, as the model was trained or validated on them."
+            _report(findings, "left_out", sentence)
         elif trained_on is not None:
             splits[:] = TEST
             note("The model was trained on none of these images, so all are test images.")
@@ -144,8 +145,8 @@ def assign(
             instead = f"{(splits == TEST).sum():,} of its training images are held out as one"
         if instead:
             _report(findings, "no_test_split", f"The data has no test split, so {instead}.")
-    # An exact copy gives way on the training side, so that a published test set stays whole. A model from elsewhere
-    # has learnt from that side already.
+    # Exact copies of test images are dropped from training, so that a published test set stays whole. That is too
+    # late for a model that was trained elsewhere.
     if trained_on is not None or not for_audit:
         _leave_out_of_training(splits, np.isin(hashes, hashes[(splits == TEST) & ~seen]), TEST)
     splits[_unfit_for_test(splits == TEST, seen, np.isin(splits, (TRAIN, VAL)), groups, findings)] = LEFT_OUT
@@ -154,3 +155,22 @@ def assign(
         if not (splits == VAL).any():
             splits[hold_out(splits == TRAIN, groups(), labels, VAL_SHARE, MAX_VAL)] = VAL
     return splits
+
+
+def _sizes(splits: Ints) -> str:
+    counts = ((name, int((splits == split).sum())) for split, name in enumerate(SPLIT_NAMES))
+    return ", ".join(f"{name} {count:,}" for name, count in counts if count)
+
+
+def note_source(splits: Ints, labels: Ints, names: Sequence[str]) -> None:
+    """Print the source's own splits, and its classes with their counts."""
+    used, counts = np.unique(labels, return_counts=True)
+    classes = [f"{names[label].partition(', ')[0]} ({count:,})" for label, count in zip(used, counts, strict=True)]
+    sizes = f", of {counts.min():,} to {counts.max():,} images each" if len(used) > _CLASSES_SHOWN else ""
+    note(f"Found {len(labels):,} images ({_sizes(splits) if splits.any() else 'no splits'}).")
+    note(f"{len(used):,} {'class' if len(used) == 1 else 'classes'}{sizes}: {listed(classes, _CLASSES_SHOWN)}.")
+
+
+def note_splits(splits: Ints) -> None:
+    """Print the sizes of the splits that will be used."""
+    note(f"Splits: {_sizes(splits) or 'all are empty'}.")

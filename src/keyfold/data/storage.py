@@ -21,7 +21,7 @@ from keyfold.support.images import to_uint8
 HEAP_BYTES = 256 * 2**20
 """Anything larger is memory-mapped."""
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 4 * 2**20  # How much is read, converted or written at a time.
 
 Ints = NDArray[np.int64]
 Chunk = bytes | NDArray[Any]
@@ -40,7 +40,7 @@ def check_room(folder: Path, size: int) -> None:
 def collect(chunks: Iterable[Chunk], expected: int = 0) -> NDArray[np.uint8]:
     """Join contiguous chunks into one writable array of bytes; `expected` is their total size, if known.
 
-    Past `HEAP_BYTES` the array maps a nameless file in the cache folder, which goes when the array does.
+    Past `HEAP_BYTES` the array maps a nameless file in the cache folder, which is deleted with the array.
     """
     chunks = iter(chunks)
     heap = bytearray()
@@ -77,7 +77,7 @@ def wrap(array: NDArray[Any]) -> Tensor:
 
 
 def batches(images: Tensor) -> Iterator[Tensor]:
-    """Yield views of consecutive rows, a few megabytes at a time."""
+    """Yield consecutive rows without copying them, a few megabytes at a time."""
     step = _rows_per_chunk(images)
     return (images[start : start + step] for start in range(0, len(images), step))
 
@@ -92,9 +92,8 @@ def _rows_per_chunk(images: Tensor) -> int:
 
 def join(parts: Iterable[Tensor], shape: tuple[int, ...], dtype: torch.dtype, count: int = 0) -> Tensor:
     """Concatenate batches of images of one `shape` and `dtype` on the CPU; `count` is their total, if known."""
-    chunks = (
-        batch.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() for p in parts for batch in batches(p)
-    )
+    flat = (batch.detach().cpu().contiguous().view(-1) for part in parts for batch in batches(part))
+    chunks = (batch.view(torch.uint8).numpy() for batch in flat)
     content = collect(chunks, count * math.prod(shape) * dtype.itemsize)
     if not len(content):
         return torch.empty((0, *shape), dtype=dtype)

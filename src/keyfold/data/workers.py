@@ -1,65 +1,32 @@
-"""Run `pixels.read_many` over many files, in one light process a core.
+"""Decode many files in worker processes.
 
-Threads would not do: for small images Pillow spends most of its time in Python, holding the interpreter's lock.
+Threads are slower, since Pillow holds the GIL for most of a small image's time. The standard library's process pools
+either fork, which is unsafe once torch has threads, or need a `__main__` guard in the caller's script. loky does not.
 """
 
-import marshal
+import multiprocessing
 import os
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
-from itertools import chain, islice
-from pathlib import Path
-from typing import IO, Any, cast
+from itertools import islice
 
-from keyfold.data import pixels
-from keyfold.data.pixels import Results
+import loky
+
 from keyfold.data.source import Encoded
 from keyfold.data.storage import CHUNK_BYTES
+from keyfold.imaging.pixels import Item, Results, read_many, start_worker
 from keyfold.imaging.target import Target
 from keyfold.support.errors import DataError
 
-MIN_PARALLEL = 64
-"""Fewer files than this are decoded in the calling process."""
+MIN_PARALLEL = 64  # Fewer files than this are decoded in the calling process.
 MAX_WORKERS = 16
+_MAX_JOB_FILES = 512  # The most files that a worker is sent at once.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}  # The second keeps ./random.py from being imported.
 
 
-class _Worker:
-    def __init__(self) -> None:
-        path = [*filter(None, sys.path), str(Path(__file__).parents[2])]  # keyfold may be in the working directory
-        # -P keeps this folder's modules from shadowing the standard library's.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", pixels.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"},
-        )
-        self.requests = cast(IO[bytes], self.process.stdin)
-        self.answers = cast(IO[bytes], self.process.stdout)
-
-    def send(self, items: list[pixels.Item], fields: dict[str, Any] | None) -> None:
-        request = marshal.dumps((items, fields))
-        with suppress(BrokenPipeError):  # `receive` reports it.
-            self.requests.write(len(request).to_bytes(8) + request)
-            self.requests.flush()
-
-    def receive(self) -> Results | None:
-        size = int.from_bytes(self.answers.read(8))
-        answer = self.answers.read(size)
-        return marshal.loads(answer) if size and len(answer) == size else None
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.answers.close()
-        with suppress(BrokenPipeError):
-            self.requests.close()
-
-
-def _jobs(items: Iterator[pixels.Item], most: int) -> Iterator[list[pixels.Item]]:
+def _jobs(items: Iterator[Item], most: int) -> Iterator[list[Item]]:
     job, size = [], 0
     for item in items:
         job.append(item)
@@ -71,32 +38,32 @@ def _jobs(items: Iterator[pixels.Item], most: int) -> Iterator[list[pixels.Item]
         yield job
 
 
+def _in_workers(jobs: Iterator[list[Item]], target: Target | None, workers: int) -> Iterator[Results]:
+    """Yield each job's results in order. Unlike `pool.map`, this holds only a few jobs in memory at a time."""
+    pool = loky.ProcessPoolExecutor(workers, initializer=start_worker, initargs=(os.getpid(),), env=_ENVIRONMENT)
+    pending: deque[Future[Results]] = deque()
+    with pool:
+        for job in jobs:
+            pending.append(pool.submit(read_many, job, target))
+            if len(pending) == 2 * workers - 1:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
 def read_all(files: Encoded, target: Target | None) -> Iterator[Results]:
-    """Yield what `pixels.read_many` gives for `files`, in order, a few at a time."""
-    fields = target._asdict() if target else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, MAX_WORKERS)
+    """Yield what `read_many` gives for `files`, in order, a few at a time."""
+    cores, done = min(loky.cpu_count(), MAX_WORKERS), 0
     image_bytes = target.channels * target.height * target.width if target else 1
-    jobs = _jobs(files.items(), max(1, min(512, CHUNK_BYTES // image_bytes, files.count // (4 * cores))))
-    if files.count < MIN_PARALLEL:
-        yield from (pixels.read_many(job, fields) for job in jobs)
+    most = max(1, min(_MAX_JOB_FILES, CHUNK_BYTES // image_bytes, files.count // (4 * cores)))
+    # A daemon process, such as a DataLoader's worker, may not start processes.
+    if files.count < MIN_PARALLEL or multiprocessing.current_process().daemon:
+        yield from (read_many(job, target) for job in _jobs(files.items(), most))
         return
-    workers: deque[_Worker] = deque()
-    try:
-        for first in islice(jobs, cores):
-            workers.append(_Worker())
-            workers[-1].send(first, fields)
-        done = 0
-        # Each worker holds one job at a time, so neither side can block on a full pipe for good.
-        for job in chain(jobs, [None] * len(workers)):
-            results = workers[0].receive()
-            if results is None:
-                raise DataError(f"the image decoder stopped on {files.name(done)} or a file soon after it")
-            if job:
-                workers[0].send(job, fields)
-            workers.rotate(-1)
-            done += len(results)
-            yield results
-    finally:
-        for worker in workers:
-            worker.stop()
+    # A crash fails every pending job. Going on with one file at a time finds the file that causes it.
+    for workers, job_files in ((cores, most), (1, 1)):
+        with suppress(BrokenExecutor):
+            for results in _in_workers(_jobs(islice(files.items(), done, None), job_files), target, workers):
+                done += len(results)
+                yield results
+            return
+    raise DataError(f"the image decoder stopped on {files.name(done)}")

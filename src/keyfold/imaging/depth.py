@@ -50,7 +50,7 @@ def _unpacked(content: bytes, rawmode: str) -> "NDArray[Any]":
 
 
 def _colour_values(image: Any, content: bytes) -> "NDArray[Any]":
-    """Pillow keeps only the upper byte of 16-bit colour. Told the opposite byte order, it keeps the lower one."""
+    """Pillow keeps only the upper byte of 16-bit colour. Reading with the byte order swapped gives the lower."""
     options = "RGB;16B" if image.format == "PPM" else image.tile[0][3]
     rawmode = options if isinstance(options, str) else options[0]
     if image.format == "TIFF" and (image.tag_v2.get(_PLANAR) == 2 or 1 in image.tag_v2.get(_EXTRA_SAMPLES, ())):
@@ -109,7 +109,7 @@ def _scale(values: "NDArray[Any]", value_range: Range) -> Image.Image:
 
 
 def to_eight_bits(image: Any, content: bytes, value_range: Range | None) -> tuple[Image.Image, Range]:
-    """Return a deep file scaled from `value_range` to 8 bits, and its own range. Without one, it must be full."""
+    """Return a deep file scaled from `value_range` to 8 bits, and its own range. By default that must be full."""
     values, alpha = read_values(image, content)
     own = own_range(values)
     held = f"its values run from {range_text((values.min().item(), values.max().item()))}"

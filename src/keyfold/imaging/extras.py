@@ -8,15 +8,17 @@ from keyfold.imaging.target import Unreadable
 
 _SUBFILE_TYPE, _SAMPLES, _EXTRA_SAMPLES = 254, 277, 338  # TIFF tags
 _PREVIEW_OR_MASK = 0b101
-_MOST_PREVIEWS = 32
-_OPAQUE = 250
+_MAX_PREVIEWS = 32  # The most TIFF pages that are looked at.
+_OPAQUE = 250  # Alpha from this value up counts as opaque.
+_MAX_TRANSLUCENT = 0.75  # Alpha is data if a larger share of the pixels is translucent,
+_MAX_LEVELS = 16  # or if it is nowhere opaque and has more levels than this.
 _AS_ARRAYS = "pass all the bands as arrays, or save the file without the others"
 
 
 def _has_more_pages(image: Any) -> bool:
     """Tell whether a TIFF has a second page that is neither a smaller copy of the first nor its mask."""
     try:
-        for page in range(1, _MOST_PREVIEWS):
+        for page in range(1, _MAX_PREVIEWS):
             image.seek(page)
             if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
                 break
@@ -47,7 +49,7 @@ def check_alpha(image: Image.Image) -> None:
     """
     counts = image.getchannel("A").histogram()
     levels, total = sum(map(bool, counts)), sum(counts)
-    translucent = levels > 1 and sum(counts[1:_OPAQUE]) > 0.75 * total
-    never_opaque = levels > 16 and not any(counts[_OPAQUE:])
+    translucent = levels > 1 and sum(counts[1:_OPAQUE]) > _MAX_TRANSLUCENT * total
+    never_opaque = levels > _MAX_LEVELS and not any(counts[_OPAQUE:])
     if (translucent or never_opaque or counts[0] == total) and not image.convert("RGB").getcolors(1):
         raise Unreadable(f"its alpha band looks like data, not transparency, and would spoil the colours; {_AS_ARRAYS}")

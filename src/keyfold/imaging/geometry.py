@@ -6,7 +6,7 @@ from PIL import Image
 
 from keyfold.imaging.target import Target
 
-_MOST_RESIZED_PIXELS = 4_000_000
+_MAX_RESIZED_PIXELS = 4_000_000  # A larger resized image is never made whole.
 
 
 def resized_size(target: Target) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def fit(image: Image.Image, target: Target) -> bytes:
     box = (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
     size = (box[2] - box[0], box[3] - box[1])
     resample = Image.Resampling[target.interpolation.upper()]
-    if width * height > max(32 * target.width * target.height, _MOST_RESIZED_PIXELS if target.strict else 0):
+    if width * height > max(32 * target.width * target.height, _MAX_RESIZED_PIXELS if target.strict else 0):
         # A long thin image would grow without bound, so only the part that is kept is resized.
         x, y = image.width / width, image.height / height
         kept = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
@@ -64,7 +64,7 @@ def fit(image: Image.Image, target: Target) -> bytes:
         padded = Image.new(image.mode, (target.width, target.height), target.fill[: target.channels])
         padded.paste(image, (box[0] - left, box[1] - top))
         image = padded
-    if image.width * image.height <= 32 * 32:  # Each call to Pillow costs more than so few pixels do.
+    if image.width * image.height <= 32 * 32:  # For a tiny image, one call to Pillow is faster than one a band.
         mixed = image.tobytes()
         return b"".join([mixed[band :: target.channels] for band in range(target.channels)])
     return b"".join([image.tobytes("raw", band) for band in image.mode])

@@ -15,7 +15,7 @@ class TooLarge(Unreadable):
 
 
 class Target(NamedTuple):
-    """The fields of `Preprocessing`, in a form that a worker can use."""
+    """The fields of `Preprocessing`, as a tuple that a worker can unpickle without importing torch."""
 
     channels: int
     height: int

@@ -35,7 +35,7 @@ def _is_member(name: str) -> bool:
 
 
 class _Pickled:
-    """Stands in for NumPy's array and dtype, so that no NumPy code runs on a pickle's say-so."""
+    """Replaces NumPy's array and dtype, so that a pickle cannot run NumPy code."""
 
     state: Any = None
 
@@ -99,7 +99,7 @@ def _check_size(name: str, size: int) -> None:
 
 
 def _members(path: Path) -> Iterator[tuple[Path, str, bytes]]:
-    """Yield the file to blame, the name and the content of each member. Nothing is extracted to disk."""
+    """Yield the file to name in errors, the name and the content of each member. Nothing is extracted to disk."""
     if path.is_dir():
         for file in sorted(path.iterdir()):
             if _is_member(file.name) and file.is_file():

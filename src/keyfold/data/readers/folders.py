@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from keyfold.data import pixels
-from keyfold.data.classes import check_spelling, number
+from keyfold.data.classes import number
 from keyfold.data.source import TRAIN, Encoded, Source, is_generic, listed, split_in
+from keyfold.imaging import pixels
 from keyfold.support.errors import DataError
 from keyfold.support.progress import note
 
@@ -17,7 +18,16 @@ IMAGE_SUFFIXES = {
     *("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm", "pbm", "pnm"),
     *("heic", "heif", "jxl", "jp2", "dng", "cr2", "cr3", "nef", "arw", "dcm"),
 }
-_LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "icon\r"}
+_JUNK = {
+    "thumbs.db",
+    "ehthumbs.db",
+    "desktop.ini",
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "icon\r",
+}
 _UNLABELLED = re.compile(r"(?<![a-z])(pred|predict|predictions?|unlabell?ed|inference)(?![a-z])", re.IGNORECASE)
 
 
@@ -25,7 +35,7 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """List a folder by name, without hidden files and what operating systems leave behind."""
     try:
         with os.scandir(folder) as found:
-            kept = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _LITTER]
+            kept = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _JUNK]
     except OSError as error:
         raise DataError(f"cannot read {folder}: {error.strerror}") from None
     return sorted(kept, key=lambda entry: entry.name)
@@ -57,14 +67,11 @@ def has_image_suffix(name: str) -> bool:
     return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
 
 
-def _is_image(path: str) -> bool:
-    return has_image_suffix(path) or pixels.looks_like_image(path)
-
-
-def _sift(files: list[str], others: list[str]) -> list[str]:
+def _keep_images(files: list[str], others: list[str]) -> list[str]:
+    """Return the images among `files`, and add the rest to `others`."""
     images: list[str] = []
     for path in files:
-        (images if _is_image(path) else others).append(path)
+        (images if has_image_suffix(path) or pixels.looks_like_image(path) else others).append(path)
     return images
 
 
@@ -76,14 +83,14 @@ def _note_others(others: list[str]) -> None:
 def find_images(folder: Path) -> list[str]:
     """List the image files anywhere below `folder`, sorted."""
     others: list[str] = []
-    images = _sift(walk(folder), others)
+    images = _keep_images(walk(folder), others)
     _note_others(others)
     return images
 
 
 def _subfolders(folder: Path, others: list[str]) -> list[Path]:
     found = entries(folder)
-    if loose := _sift([entry.path for entry in found if not _is_folder(entry)], others):
+    if loose := _keep_images([entry.path for entry in found if not _is_folder(entry)], others):
         names = listed([Path(path).name for path in loose], 3)
         raise DataError(
             f"{folder} holds images that are in no class folder ({names}): "
@@ -113,7 +120,7 @@ def _split_folders(top: list[Path]) -> dict[Path, int]:
     # "train" may be a class, next to "bus" and "car". A split holds class folders, where a class holds files.
     if len(plain) < len(top) and not any(map(_folders_in, plain)):
         plain = {}
-    # So may "test tube". Other names count only where they hold classes, and are alone in their split.
+    # "test tube" may be a class too. Such a name counts only if it holds classes and no other names its split.
     loose = {
         folder: split
         for folder, split in named.items()
@@ -135,30 +142,38 @@ def _class_folders(root: Path, others: list[str]) -> list[tuple[int, Path]]:
         if len(top) > 1 and len(below) == 1 and len(names := below.pop()) > 1:
             note(f"Each class folder holds {listed(names)}. If those are the classes, merge the outer folders.")
         return [(TRAIN, folder) for folder in top]
-    strays = [folder.name for folder in top if folder not in splits and _sift(walk(folder), others)]
-    if unknown := [name for name in strays if not _UNLABELLED.search(name)]:
+    extra = [folder.name for folder in top if folder not in splits and _keep_images(walk(folder), others)]
+    if unknown := [name for name in extra if not _UNLABELLED.search(name)]:
         raise DataError(
             f"{root} holds images outside its train, val and test folders: move or rename {listed(unknown)}"
         )
-    if strays:
-        note(f"Passed over {listed(strays)}: not train, validation or test.")
+    if extra:
+        note(f"Passed over {listed(extra)}: not train, validation or test.")
     return [(split, folder) for named, split in splits.items() for folder in _subfolders(unwrap(named), others)]
+
+
+def labelled_files(root: Path, records: Sequence[tuple[str, str, int]]) -> Source:
+    """Make a source from the path, class name and split of each file."""
+    labels, names = number([name for _, name, _ in records])
+    seen: dict[str, str] = {}
+    for name in names:
+        # Names that differ only in case are usually a typo, unless they are single letters.
+        if len(name) > 1 and (other := seen.setdefault(name.casefold(), name)) != name:
+            raise DataError(
+                f"{root} has the classes {other!r} and {name!r}: spell them alike, or set them further apart"
+            )
+    images = Encoded.from_paths([path for path, _, _ in records], root)
+    splits = np.array([split for _, _, split in records], np.int64)
+    return Source(images, labels, splits, names, numbered=False, ordered=False, row_name=images.name)
 
 
 def read_folders(root: Path) -> Source:
     """Read class folders, each with images anywhere below it."""
     others: list[str] = []
-    groups = _class_folders(root, others)
-    paths, classes, splits = [], [], []
-    for split, folder in groups:
-        images = _sift(walk(folder, frozenset({os.path.realpath(root), os.path.realpath(folder.parent)})), others)
-        paths += images
-        classes += [os.fsencode(folder.name).decode(errors="replace")] * len(images)
-        splits += [split] * len(images)
+    records = []
+    for split, folder in _class_folders(root, others):
+        files = walk(folder, frozenset({os.path.realpath(root), os.path.realpath(folder.parent)}))
+        name = os.fsencode(folder.name).decode(errors="replace")
+        records += [(path, name, split) for path in _keep_images(files, others)]
     _note_others(others)
-    labels, names = number(classes)
-    check_spelling(names, root)
-    images_in = Encoded.from_paths(paths, root)
-    return Source(
-        images_in, labels, np.array(splits, np.int64), names, numbered=False, ordered=False, row_name=images_in.name
-    )
+    return labelled_files(root, records)

@@ -103,7 +103,7 @@ def _download(
 
 
 def _check_download(path: Path) -> None:
-    """Keep no file that is not Parquet, such as a proxy's error page, so that the next run fetches it again."""
+    """Delete a download that is not Parquet, such as a proxy's error page, so that the next run fetches it again."""
     import pyarrow.parquet as pq
 
     try:

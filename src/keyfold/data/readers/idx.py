@@ -12,7 +12,7 @@ from typing import IO, cast
 import numpy as np
 import torch
 
-from keyfold.data.source import TRAIN, Source, listed, reading, split_column, split_in
+from keyfold.data.source import MAX_DEFLATE_RATIO, TRAIN, Source, listed, reading, split_column, split_in
 from keyfold.data.storage import CHUNK_BYTES, collect
 from keyfold.support.errors import DataError
 from keyfold.support.images import shape_text
@@ -25,7 +25,6 @@ FASHION_CLASSES = (
 )
 # IDX has no class names. These digests of the first 1,000 training and test labels tell Fashion-MNIST from the rest.
 _FASHION_LABELS = {"a2d1512599a9270a", "86fea14d645de73e"}
-_MOST_GZIP_GROWS = 1032
 
 
 def _open(path: Path) -> IO[bytes]:
@@ -44,7 +43,7 @@ def _shape(path: Path, dimensions: tuple[int, ...]) -> tuple[int, ...]:
         if len(sizes) < 4 * magic[3]:
             raise ValueError("it is cut short")
         shape = struct.unpack(f">{magic[3]}I", sizes)
-        if 0 in shape or math.prod(shape) > path.stat().st_size * _MOST_GZIP_GROWS:
+        if 0 in shape or math.prod(shape) > path.stat().st_size * MAX_DEFLATE_RATIO:
             raise ValueError(f"its header claims {shape_text(shape)} values, which the file does not hold")
         return shape
 

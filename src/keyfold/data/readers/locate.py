@@ -42,9 +42,8 @@ def read_named(name: PathLike, classes: Sequence[str] | None = None) -> Source:
         if path.is_file():
             return _read_file(path)
     except (OSError, RuntimeError) as error:
-        raise DataError(
-            f"cannot read {getattr(error, 'filename', name)}: {getattr(error, 'strerror', error)}"
-        ) from None
+        file, reason = getattr(error, "filename", name), getattr(error, "strerror", error)
+        raise DataError(f"cannot read {file}: {reason}") from None
     raise DataError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}; give {_FORMATS}")
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from keyfold.data.classes import number
 from keyfold.data.readers.objects import as_images, as_labels
-from keyfold.data.source import TRAIN, Source, listed, reading, split_column, split_in
+from keyfold.data.source import MAX_DEFLATE_RATIO, TRAIN, Source, listed, reading, split_column, split_in
 from keyfold.data.storage import CHUNK_BYTES, collect, join
 from keyfold.support.errors import DataError
 from keyfold.support.images import shape_text
@@ -24,7 +24,6 @@ _ROLES = {
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
 _CLASS_NAMES = ("classes", "class_names", "label_names")
-_MOST_DEFLATE_GROWS = 1032
 
 
 def _array(archive: zipfile.ZipFile, key: str, archive_bytes: int) -> NDArray[Any]:
@@ -35,7 +34,7 @@ def _array(archive: zipfile.ZipFile, key: str, archive_bytes: int) -> NDArray[An
         if dtype.hasobject:
             raise ValueError(f"{key!r} holds pickled objects, which are never loaded; save arrays of numbers or text")
         size = math.prod(shape) * dtype.itemsize
-        if size != member.file_size - file.tell() or size > archive_bytes * _MOST_DEFLATE_GROWS:
+        if size != member.file_size - file.tell() or size > archive_bytes * MAX_DEFLATE_RATIO:
             raise ValueError(f"the header of {key!r} claims {shape_text(shape)} values, which the file does not hold")
         content = collect(iter(lambda: file.read(CHUNK_BYTES), b""), size)
     return content.view(dtype).reshape(shape, order="F" if fortran else "C")

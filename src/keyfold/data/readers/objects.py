@@ -10,14 +10,16 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from keyfold.data import pixels
 from keyfold.data.classes import number
 from keyfold.data.dataset import Split
 from keyfold.data.source import Encoded, Source
 from keyfold.data.storage import Ints, batches, collect, join, wrap
+from keyfold.imaging import pixels
 from keyfold.support.errors import DataError
 from keyfold.support.images import check_images, check_labels, shape_text
 from keyfold.support.seeds import fork_rng
+
+_KEYS = (("image", "img", "pixel_values"), ("label", "labels", "target"))
 
 
 def _tensor(value: Any) -> Tensor:
@@ -79,11 +81,8 @@ def _pair(item: Any) -> tuple[Any, Any]:
     return item[0], item[1].tolist() if isinstance(item[1], Tensor | np.ndarray) else item[1]
 
 
-_KEYS = (("image", "img", "pixel_values"), ("label", "labels", "target"))
-
-
 def _class_names(dataset: Any) -> tuple[str, ...] | None:
-    """Return the names that torchvision's data sets carry, unless a transform of the labels may have voided them."""
+    """Return the names that torchvision's data sets carry, unless a transform may have changed the labels."""
     while isinstance(dataset, Subset | DataLoader):
         dataset = dataset.dataset
     names = getattr(dataset, "classes", None)
@@ -109,26 +108,29 @@ def _encode(pictures: Iterable[Any]) -> Encoded:
     return Encoded(len(ends) - 1, lambda: (content[a:b].tobytes() for a, b in pairwise(ends)), "item {}".format)
 
 
-def _stack(values: Iterator[Any], batched: bool) -> Tensor:
+def _gather(start: Any, rest: Iterable[Any], batched: bool) -> Tensor | Encoded:
+    """Join Pillow images, or tensors and arrays, of which `start` is the first."""
+    values = chain([start], rest)
+    if isinstance(start, Image.Image):
+        return _encode(values)
     parts = (as_images(value if batched else _tensor(value)[None]) for value in values)
     first = next(parts)
 
-    def alike() -> Iterator[Tensor]:
+    def checked() -> Iterator[Tensor]:
         for part in chain([first], parts):
             if part.shape[1:] != first.shape[1:] or part.dtype != first.dtype:
                 one, other = (f"{shape_text(x.shape[1:])} {x.dtype}" for x in (first, part))
                 raise DataError(f"the data set's images differ ({one} and {other}); resize them in its transform")
             yield part
 
-    return join(alike(), first.shape[1:], first.dtype)
+    return join(checked(), first.shape[1:], first.dtype)
 
 
-def _drain(dataset: Any) -> Source:
+def _read_dataset(dataset: Any) -> Source:
     """Go through a data set or loader once."""
     batched = isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
-    indexed = (
-        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    )
+    sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    indexed = sized and not isinstance(dataset, IterableDataset)
     labels: list[Any] = []
 
     def values() -> Iterator[Any]:
@@ -146,8 +148,7 @@ def _drain(dataset: Any) -> Source:
         batched_by_hand = not batched and getattr(first, "ndim", 0) == 4
         if batched_by_hand:
             batched, labels[:] = True, labels[0]
-        everything = chain([first], rest)
-        images = _encode(everything) if isinstance(first, Image.Image) else _stack(everything, batched)
+        images = _gather(first, rest, batched)
     return _source(images, labels, _class_names(dataset))
 
 
@@ -158,15 +159,13 @@ def read_object(value: Any) -> Source:
     if isinstance(value, tuple | list) and len(value) == 2 and not _is_item(value[0]):
         images, labels = value
         if isinstance(images, tuple | list) and images and isinstance(images[0], Image.Image | Tensor | np.ndarray):
-            return _source(
-                _encode(images) if isinstance(images[0], Image.Image) else _stack(iter(images), False), labels
-            )
+            return _source(_gather(images[0], images[1:], batched=False), labels)
         return _source(as_images(images), labels)
     if isinstance(value, Tensor | np.ndarray):
         raise DataError("images need labels: pass (images, labels)")
     if isinstance(value, Mapping | bytes) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
         raise DataError(f"data must be a path, (images, labels), a Dataset or a DataLoader, not {type(value).__name__}")
-    return _drain(value)
+    return _read_dataset(value)
 
 
 def _is_item(value: Any) -> bool:

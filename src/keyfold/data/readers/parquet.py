@@ -3,10 +3,9 @@
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +20,7 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category"
 _KIND = "Parquet with images and labels"
 
 
-@dataclass(frozen=True)
-class _Shard:
+class _Shard(NamedTuple):
     path: Path
     split: int
     image_column: str

@@ -5,18 +5,15 @@ import io
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from keyfold.data.classes import check_spelling, number
-from keyfold.data.readers.folders import entries, has_image_suffix, unwrap
-from keyfold.data.source import SPLITS, TRAIN, Encoded, Source, is_generic, listed, reading, split_in
+from keyfold.data.readers.folders import entries, has_image_suffix, labelled_files, unwrap
+from keyfold.data.source import SPLITS, TRAIN, Source, is_generic, listed, reading, split_in
 from keyfold.support.errors import DataError
 
-MAX_BYTES = 500_000_000
+MAX_BYTES = 500_000_000  # A table is read into memory whole.
 
 _HEADERS = {
     "path": re.compile(r"(image|img|file|photo)s?(file)?(path|name)?s?|paths?"),
@@ -33,8 +30,7 @@ Row = tuple[int, list[str]]
 """A line number and its cells."""
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     start: int
     columns: dict[str, int]
     header: list[str]
@@ -43,13 +39,8 @@ class _Layout:
 
 def _rows(text: str, delimiter: str, most: int | None = None) -> list[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows: list[Row] = []
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            rows.append((reader.line_num, cells))
-        if len(rows) == most:
-            break
-    return rows
+    stripped = ([cell.strip() for cell in cells] for cells in reader)
+    return list(islice(((reader.line_num, cells) for cells in stripped if any(cells)), most))
 
 
 def _from_header(rows: list[Row], path: Path) -> _Layout | None:
@@ -70,7 +61,7 @@ def _from_header(rows: list[Row], path: Path) -> _Layout | None:
 
 
 def _from_content(rows: list[Row]) -> _Layout | None:
-    """Two columns need no header that we know: one holds file names, so the other holds labels."""
+    """Read a table of two columns without a known header: one holds file names, so the other holds labels."""
     for index, (_, cells) in enumerate(rows):
         filled = [i for i, cell in enumerate(cells) if cell]
         files = [i for i in filled if "." in cells[i] and has_image_suffix(cells[i])]
@@ -144,8 +135,8 @@ def _label(text: str) -> str:
     return text
 
 
-def _check_strays(texts: Sequence[str], root: Path) -> None:
-    """A remark in a column of numbers would become a class, and have all the others sorted as text."""
+def _check_numbers(texts: Sequence[str], root: Path) -> None:
+    """Refuse a few stray words among numeric labels. Each would become a class, and all would be sorted as text."""
     words = [text for text in texts if not text.isdecimal()]
     if words and len(set(words)) == len(words) <= len(texts) / 5:
         raise DataError(f"the labels in {root} are numbers, except for {listed([repr(word) for word in words])}")
@@ -207,14 +198,11 @@ def read_tables(root: Path, files: Sequence[Path]) -> Source:
     if None in splits:
         raise DataError(f"{root} holds several tables ({listed([path.name for path in files])}); name the one to use")
     records = [record for path, split in zip(files, splits, strict=True) for record in _records(path, split or TRAIN)]
-    texts = [label for _, label, _ in records]
-    _check_strays(texts, root)
-    labels, names = number(texts)
-    check_spelling(names, root)
-    first: dict[str, int] = {}
-    for (file, _, _), label in zip(records, labels.tolist(), strict=True):
-        if (other := first.setdefault(file, label)) != label:
-            raise DataError(f"{root} gives {file} two labels, {names[other]!r} and {names[label]!r}")
-    images = Encoded.from_paths([file for file, _, _ in records], root)
-    column = np.array([split for _, _, split in records], np.int64)
-    return Source(images, labels, column, names, numbered=False, ordered=False, row_name=images.name)
+    _check_numbers([label for _, label, _ in records], root)
+    source = labelled_files(root, records)
+    first: dict[str, tuple[int, str]] = {}
+    for (file, name, _), label in zip(records, source.labels.tolist(), strict=True):
+        other, other_name = first.setdefault(file, (label, name))
+        if other != label:
+            raise DataError(f"{root} gives {file} two labels, {other_name!r} and {name!r}")
+    return source

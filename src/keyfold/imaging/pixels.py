@@ -1,18 +1,15 @@
-"""Image files to 8-bit pixels, with Pillow.
-
-This file also runs as a script, as the worker of `workers.py`. It imports only `keyfold.imaging` and no torch, so a
-worker starts in milliseconds, without forking the caller or importing the caller's main module.
-"""
+"""Image files to 8-bit pixels, with Pillow."""
 
 import io
-import marshal
 import os
+import signal
 import stat
-import sys
+import threading
+import time
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keyfold.imaging import depth, extras
 from keyfold.imaging.geometry import fit
@@ -20,18 +17,15 @@ from keyfold.imaging.target import Range, Target
 from keyfold.imaging.target import TooLarge as TooLarge
 from keyfold.imaging.target import Unreadable as Unreadable
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000  # These two bound the memory that one hostile file can take.
 MAX_FILE_BYTES = 100_000_000
 # Pillow knows many more, among them EPS, which it hands to an outside program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-
-_ORIENTATION = 0x0112
 
 Item = str | bytes
 """An image file: its path or its content."""
 
 Shape = tuple[int, int, int]
-
 
 Result = tuple[Shape, Range | None, bytes]
 """A file's own C×H×W, its own range of values if it has more than 8 bits, and its decoded pixels."""
@@ -94,9 +88,9 @@ def own_channels(image: Image.Image) -> int:
 
 def _shape(image: Image.Image) -> Shape:
     """C×H×W of the upright image, from its header."""
-    # Pillow turns a TIFF by itself, and decodes the whole of a PNG to look for metadata that its header lacks.
-    settled = image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info)
-    turned = not settled and _orientation(image) in (5, 6, 7, 8)
+    # Pillow rotates a TIFF by itself. Asking a PNG for metadata that its header lacks would decode all of it.
+    upright = image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info)
+    turned = not upright and _orientation(image) in (5, 6, 7, 8)
     width, height = image.size[::-1] if turned else image.size
     return own_channels(image), height, width
 
@@ -105,7 +99,7 @@ def _orientation(image: Image.Image) -> object:
     # Most small JPEGs have no metadata, and asking for it costs a tenth of their decoding.
     if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
         return 1
-    return image.getexif().get(_ORIENTATION, 1)
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def plain(image: Image.Image, channels: int, target: Target | None = None) -> Image.Image:
@@ -144,9 +138,7 @@ def _read(item: Item, target: Target | None, max_pixels: int) -> Result:
         image = _open(content, max_pixels)
         shape, own = _shape(image), None
         if not target:
-            if depth.is_deep(image):
-                own = depth.own_range(depth.read_values(image, content)[0])
-            return shape, own, b""
+            return shape, depth.own_range(depth.read_values(image, content)[0]) if depth.is_deep(image) else None, b""
         if target.strict:
             extras.check_header(image)
             if depth.is_deep(image):
@@ -164,9 +156,8 @@ def read(item: Item, target: Target, max_pixels: int = MAX_PIXELS) -> tuple[Shap
     return shape, content
 
 
-def read_many(items: list[Item], fields: dict[str, Any] | None) -> Results:
-    """Return for each item its `Result` (with no pixels if there are no `fields`), or why it is unreadable."""
-    target = Target(**fields) if fields else None
+def read_many(items: list[Item], target: Target | None) -> Results:
+    """Return for each item its `Result` (with no pixels if there is no `target`), or why it is unreadable."""
     results: Results = []
     for item in items:
         try:
@@ -176,16 +167,15 @@ def read_many(items: list[Item], fields: dict[str, Any] | None) -> Results:
     return results
 
 
-def _serve() -> None:
-    """Answer the parent's requests until it closes the pipe."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a codec prints must not land among the answers.
-    while size := int.from_bytes(sys.stdin.buffer.read(8)):
-        answer = marshal.dumps(read_many(*marshal.loads(sys.stdin.buffer.read(size))))
-        answers.write(len(answer).to_bytes(8))
-        answers.write(answer)
-        answers.flush()
+def start_worker(parent: int) -> None:
+    """Silence a worker process, leave Ctrl-C to its `parent`, and have it exit if the parent is killed."""
 
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
 
-if __name__ == "__main__":
-    _serve()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Codecs print warnings about damaged files.
+    if os.name == "posix":  # On Windows, a process keeps the id of a parent that is gone.
+        threading.Thread(target=exit_with_parent, daemon=True).start()
