@@ -107,7 +107,7 @@ class Case:
         kf.train(data, threat=THREAT, arch=self.arch, epochs=1, batch_size=128, device="cpu", allow_chance=True)
 
     def train_on_files(self):
-        settings = "--threat", THREAT, "--arch", self.arch, "--epochs", "1", "--overwrite"
+        settings = "--threat", THREAT, "--arch", self.arch, "--epochs", "1", "--overwrite", "--allow-chance"
         self.command("train", self.pictures, "--out", str(self.folder / "trained"), *settings)
 
     def export(self):

@@ -1,4 +1,4 @@
-"""What is compared: each attack, its peers with matching settings, and the speed-up that it aims for."""
+"""What is compared: each attack, and its peers with matching settings."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ class Case:
     method: attacks.Attack
     threat: Threat
     peers: tuple[Peer, ...] = ()
-    target: float | None = None
     most: float = math.inf
 
 
@@ -59,16 +58,16 @@ def _bounded(linf: float, l2: float) -> dict[str, Case]:
         autoattack("APGDAttack_targeted", eps=linf),
     )
     return {
-        "fgsm": Case(attacks.FGSM(), Linf(linf), fgsm, 1),
+        "fgsm": Case(attacks.FGSM(), Linf(linf), fgsm),
         "ifgsm": Case(attacks.IFGSM(), Linf(linf), ifgsm),
-        "pgd-linf": Case(attacks.PGD(step_size=linf / 10), Linf(linf), pgd("Linf", linf), 2),
+        "pgd-linf": Case(attacks.PGD(step_size=linf / 10), Linf(linf), pgd("Linf", linf)),
         # Our falling step size, against the quarter of the budget that torchattacks' defaults use.
-        "pgd-default": Case(attacks.PGD(), Linf(linf), pgd("Linf", linf, 0.25), 2),
-        "pgd-l2": Case(attacks.PGD(step_size=l2 / 10), L2(l2), pgd("L2", l2), 2),
+        "pgd-default": Case(attacks.PGD(), Linf(linf), pgd("Linf", linf, 0.25)),
+        "pgd-l2": Case(attacks.PGD(step_size=l2 / 10), L2(l2), pgd("L2", l2)),
         "pgd-l0": Case(attacks.PGD(), L0(3), most=100),
-        "apgd-linf": Case(attacks.APGD(), Linf(linf), apgd("Linf", linf), 2),
-        "apgd-l2": Case(attacks.APGD(), L2(l2), apgd("L2", l2), 2),
-        "apgd-dlr": Case(attacks.APGD(loss="dlr"), Linf(linf), targeted, 2, most=50),
+        "apgd-linf": Case(attacks.APGD(), Linf(linf), apgd("Linf", linf)),
+        "apgd-l2": Case(attacks.APGD(), L2(l2), apgd("L2", l2)),
+        "apgd-dlr": Case(attacks.APGD(loss="dlr"), Linf(linf), targeted, most=50),
     }
 
 
@@ -96,15 +95,15 @@ def _minimal() -> dict[str, Case]:
     )
     carlini_l0 = (art("CarliniL0Method", binary_search_steps=5, **_CARLINI),)
     return {
-        "deepfool-l2": Case(attacks.DeepFool(), L2(), deepfool_l2, 2),
-        "deepfool-linf": Case(attacks.DeepFool(), Linf(), deepfool_linf, 2),
-        "fmn-l2": Case(attacks.FMN(), L2(), fmn("L2FMNAttack", 2, 1), 2),
-        "fmn-linf": Case(attacks.FMN(), Linf(), fmn("LInfFMNAttack", math.inf, 10), 2),
-        "fmn-l0": Case(attacks.FMN(), L0(), fmn("L0FMNAttack", 0, 10), 2),
-        "ddn": Case(attacks.FMN(), L2(), (adv_lib("ddn", levels=None), foolbox("DDNAttack")), 2),
-        "cw-l2": Case(attacks.CarliniWagner(), L2(), carlini_l2, 3),
-        "cw-linf": Case(attacks.CarliniWagner(), Linf(), carlini_linf, 3, most=20),
-        "cw-l0": Case(attacks.CarliniWagner(), L0(), carlini_l0, 3, most=10),
+        "deepfool-l2": Case(attacks.DeepFool(), L2(), deepfool_l2),
+        "deepfool-linf": Case(attacks.DeepFool(), Linf(), deepfool_linf),
+        "fmn-l2": Case(attacks.FMN(), L2(), fmn("L2FMNAttack", 2, 1)),
+        "fmn-linf": Case(attacks.FMN(), Linf(), fmn("LInfFMNAttack", math.inf, 10)),
+        "fmn-l0": Case(attacks.FMN(), L0(), fmn("L0FMNAttack", 0, 10)),
+        "ddn": Case(attacks.FMN(), L2(), (adv_lib("ddn", levels=None), foolbox("DDNAttack"))),
+        "cw-l2": Case(attacks.CarliniWagner(), L2(), carlini_l2),
+        "cw-linf": Case(attacks.CarliniWagner(), Linf(), carlini_linf, most=20),
+        "cw-l0": Case(attacks.CarliniWagner(), L0(), carlini_l0, most=10),
     }
 
 
@@ -123,10 +122,10 @@ def _queries(linf: float, l2: float) -> dict[str, Case]:
     # Nine steps cost the peers a little over 2,000 queries an image. Ours gets half of that to match their distance.
     hop_skip_jump = foolbox("HopSkipJumpAttack", steps=9), art("HopSkipJump", max_iter=9, most=10)
     return {
-        "square-linf": Case(attacks.Square(queries=1000), Linf(linf), square("Linf", linf), 2, most=100),
-        "square-l2": Case(attacks.Square(queries=1000), L2(l2), square("L2", l2), 2, most=100),
-        "onepixel": Case(attacks.OnePixel(), L0(3), one_pixel, 3, most=20),
-        "hopskipjump": Case(attacks.HopSkipJump(queries=1000), L2(), hop_skip_jump, 2, most=20),
+        "square-linf": Case(attacks.Square(queries=1000), Linf(linf), square("Linf", linf), most=100),
+        "square-l2": Case(attacks.Square(queries=1000), L2(l2), square("L2", l2), most=100),
+        "onepixel": Case(attacks.OnePixel(), L0(3), one_pixel, most=20),
+        "hopskipjump": Case(attacks.HopSkipJump(queries=1000), L2(), hop_skip_jump, most=20),
         "sparse-rs": Case(attacks.SparseRS(queries=200), L0(3), most=100),
         "rays": Case(attacks.RayS(queries=200), Linf(), most=100),
     }

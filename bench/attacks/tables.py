@@ -47,10 +47,10 @@ def print_comparison(results):
         elif ours and not case.peers:
             count, row = max(ours.items())
             inside = f"{row['inside'] / row['seconds']:.0%} inside the model"
-            verdicts.append([*group, count, _written(row, count, bounded), "", "", inside, "", "80%"])
+            verdicts.append([*group, count, _written(row, count, bounded), "", "", inside, ""])
     costs = "a call", "seconds", "forward + backward", "peak MB", "strength", "peer / ours"
     print_table(["network", "attack", "batch", "library", "images", *costs], details)
-    compared = "images", "our strength", "weaker than", "fastest equal peer", "speed-up", "over any peer", "target"
+    compared = "images", "our strength", "weaker than", "fastest equal peer", "speed-up", "over any peer"
     print_table(["network", "attack", "batch", *compared], verdicts)
 
 
@@ -73,5 +73,4 @@ def _verdict(case, ours, peers, bounded):
         f"{fastest.contender}, {_written(peers[fastest], fastest.images, bounded)}",
         f"{ratios[fastest]:.1f}x",
         f"{min(ratios.values()):.1f}x",
-        f"{case.target:g}x" if case.target else "",
     )

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The imports above are the public API. Each is read from this file and carried out on first use,
 # so that `keyfold --help` does not wait for PyTorch.

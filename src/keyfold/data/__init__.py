@@ -3,6 +3,5 @@
 from keyfold.data.dataset import Data, Split
 from keyfold.data.load import load_data, load_test, read_images
 from keyfold.data.preprocessing import Preprocessing
-from keyfold.imaging import pixels as pixels
 
 __all__ = ["Data", "Preprocessing", "Split", "load_data", "load_test", "read_images"]

@@ -25,7 +25,7 @@ from keyfold.evaluation.shards import AuditConfig, ShardResult, audit_shard
 from keyfold.evaluation.suites import MANY_BREAKS, Suite, suite_for
 from keyfold.evaluation.tally import tally
 from keyfold.models.identity import digest_of
-from keyfold.models.surrogates import Surrogates, lack_of_data, lack_of_skill, train_control, train_surrogates
+from keyfold.models.surrogates import Surrogates, lack_of_accuracy, lack_of_data, train_control, train_surrogates
 from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.errors import DataError, require
 from keyfold.support.files import PathLike
@@ -110,10 +110,14 @@ def audit(
     for name, each in models.items():
         started, info = time.perf_counter(), infos[name]
         inner = info.classifier or each
-        made, lack = None, None if given.alike else lack_of_data(inner, info.data)
+        made, lack = None, None if given.same_recipe else lack_of_data(inner, info.data)
         if "transfer" in wanted and not lack:
-            made = given if given.alike else train_surrogates(inner, info.data, threats, level.surrogates, info.device)
-            lack = lack_of_skill(each, made, info.data)
+            made = (
+                given
+                if given.same_recipe
+                else train_surrogates(inner, info.data, threats, level.surrogates, info.device)
+            )
+            lack = lack_of_accuracy(each, made, info.data)
         not_run = _not_run(info, suites, wanted, lack)
         running = [attacker for attacker in wanted if attacker not in not_run]
         running += ["white_box"] if info.copyable and "transfer" in running else []

@@ -50,21 +50,23 @@ def _adapted(surrogate: Model, sample: Tensor) -> Victim:
 def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str, _MeanLogits, tuple[Stage, ...]]]:
     """Yield each way to combine the surrogates: its name, its model, and the stages to run on it."""
     sample, effort = shard.images[:SAMPLE], shard.effort
-    alike, plain = ([_adapted(model, sample) for model in models] for models in (surrogates.alike, surrogates.plain))
+    same, plain = (
+        [_adapted(model, sample) for model in models] for models in (surrogates.same_recipe, surrogates.plain)
+    )
     usual = transfer_stages(effort, both_losses=False)
-    yield "same recipe", _MeanLogits(alike, shard), transfer_stages(effort, both_losses=True)
-    best, general = (next(iter(alike[0].gradient_paths(threat))) for threat in (shard.threat, None))
+    yield "same recipe", _MeanLogits(same, shard), transfer_stages(effort, both_losses=True)
+    best, general = (next(iter(same[0].gradient_paths(threat))) for threat in (shard.threat, None))
     if general != best:
-        yield f"same recipe, {general}", _MeanLogits(alike, shard, general), usual
-    for stage in alike[0].adaptive_stages(shard.threat, effort.short):
+        yield f"same recipe, {general}", _MeanLogits(same, shard, general), usual
+    for stage in same[0].adaptive_stages(shard.threat, effort.short):
         # A stage's choice of images and targets needs the model's margins, which this attacker cannot see.
-        yield "same recipe", _MeanLogits(alike, shard, stage.path), (Stage(stage.attack, stop_early=False),)
+        yield "same recipe", _MeanLogits(same, shard, stage.path), (Stage(stage.attack, stop_early=False),)
     if plain:
         yield "plain", _MeanLogits(plain, shard), usual
-        yield "all surrogates", _MeanLogits(alike + plain, shard), usual
+        yield "all surrogates", _MeanLogits(same + plain, shard), usual
     channels, height, width = sample.shape[1:]
     for name, front in shard.oracle.victim.surrogate_fronts((channels, height, width)).items():
-        yield name, _MeanLogits(plain if front.plain and plain else alike, shard, front=front.module), usual
+        yield name, _MeanLogits(plain if front.plain and plain else same, shard, front=front.module), usual
 
 
 def transfer(shard: AuditShard, surrogates: Surrogates) -> None:

@@ -29,13 +29,13 @@ _MIN_ACCURACY_RATIO = 0.7  # The best surrogate needs this share of the model's 
 
 @dataclass(frozen=True)
 class Surrogates:
-    """Models of the same task: `alike` ones trained as the audited model was, and `plain` ones with no defence."""
+    """Models of the same task: some trained by the audited model's recipe, and `plain` ones with no defence."""
 
-    alike: tuple[Model, ...]
+    same_recipe: tuple[Model, ...]
     plain: tuple[Model, ...] = ()
 
     def __iter__(self) -> Iterator[Model]:
-        return iter(self.alike + self.plain)
+        return iter(self.same_recipe + self.plain)
 
 
 def lack_of_data(model: Model, data: Data) -> str | None:
@@ -48,7 +48,7 @@ def lack_of_data(model: Model, data: Data) -> str | None:
     return model.missing_start() if isinstance(model, Classifier) else None
 
 
-def lack_of_skill(model: Model, surrogates: Surrogates, data: Data) -> str | None:
+def lack_of_accuracy(model: Model, surrogates: Surrogates, data: Data) -> str | None:
     """Say so if even the best surrogate is far less accurate than the model, which would overstate robustness."""
     images, labels = data.test.sample(_ACCURACY_IMAGES)
 
@@ -76,20 +76,20 @@ def train_surrogates(
 ) -> Surrogates:
     """Train at least `networks` by the model's recipe, or a robust one if it has none, and half as many plain ones."""
     if isinstance(model, Classifier):
-        alike = plan_training(data, model.recipe, arch=model.architecture)
+        same = plan_training(data, model.recipe, arch=model.architecture)
         plain = plan_training(data, "plain", arch=model.architecture)
-        epochs = min(alike.recipe.epochs or 1, plain.recipe.epochs or 1)
+        epochs = min(same.recipe.epochs or 1, plain.recipe.epochs or 1)
         plain = plan_training(data, plain.recipe, arch=model.architecture, epochs=epochs)
     else:
-        alike = plan_training(data, _DEFAULT_RECIPE, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
+        same = plan_training(data, _DEFAULT_RECIPE, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
         plain = plan_training(data, "plain")
-    layout = alike.recipe.layout
-    alike_count = math.ceil(networks / len(layout.members))
-    undefended = isinstance(alike.recipe.examples, Clean) and layout == plain.recipe.layout
-    counts = alike_count, 0 if undefended else math.ceil(networks / 2)
+    layout = same.recipe.layout
+    same_count = math.ceil(networks / len(layout.members))
+    undefended = isinstance(same.recipe.examples, Clean) and layout == plain.recipe.layout
+    counts = same_count, 0 if undefended else math.ceil(networks / 2)
     note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")
     return Surrogates(
-        tuple(_train_public(alike, "surrogate", number, device) for number in range(counts[0])),
+        tuple(_train_public(same, "surrogate", number, device) for number in range(counts[0])),
         tuple(_train_public(plain, "surrogate", number, device) for number in range(counts[1])),
     )
 

@@ -9,7 +9,8 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from keyfold.data import Preprocessing, pixels
+from keyfold.data import Preprocessing
+from keyfold.imaging import pixels
 from keyfold.serving.limits import Refusal
 
 _HEADER_BYTES = 1024  # How much of a part's headers is searched for its file name.
