@@ -149,6 +149,17 @@ def test_a_defence_supplies_its_own_stages(linear):
     assert result.success.all() and "Backdoor" in result.method
 
 
+def test_a_stage_runs_through_every_path_and_only_in_its_own_threats(linear):
+    model, images, labels, *_ = linear
+    defended = Flawed(model, [kf.Stage(kf.attacks.SparseRS()), kf.Stage(PGD(20))])
+    paths = {"reversed": kf.GradientPath(lambda x: model(2 * x.detach() - x), False), "true": kf.GradientPath(model)}
+    defended.gradient_paths = lambda threat: paths
+    truth = kf.attack(model, images, labels, "linf:0.03", seed=0).success
+    assert truth.any() and torch.equal(kf.attack(defended, images, labels, "linf:0.03", seed=0).success, truth)
+    report = kf.audit(defended, (images, labels), "linf:0.03", attackers="white_box", **QUICK)
+    assert report.robust_accuracy["white_box"] == pytest.approx(1 - float(truth.float().mean()))
+
+
 def test_the_old_name_of_gradient_paths_is_refused():
     with pytest.raises(TypeError, match="gradient_paths"):
         type("Old", (kf.Victim,), {"views": lambda self: {}})

@@ -34,6 +34,13 @@ def quick(data, recipe="plain", **changes):
     return kf.train(data, recipe, **({"arch": "tiny", "epochs": 2, "seed": 0, "device": "cpu"} | changes))
 
 
+def test_a_head_that_starts_at_zero_is_trained_adversarially(few):
+    network = linear((1, 28, 28), 10)
+    nn.init.zeros_(network[1].weight)
+    model = quick(few, "robust", arch=network, threat="linf:0.05", tone=False)
+    assert (model.predict(few.train.images).labels == few.train.labels).float().mean() > 0.5
+
+
 @pytest.mark.parametrize(("strength", "batch_size", "attacked"), [(0.25, 16, 4), (0.05, 16, 1), (1, 4, 4), (1, 8, 8)])
 def test_every_threat_has_its_share(few, monkeypatch, strength, batch_size, attacked):
     seen, loss = [], objectives.Online.loss

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import Attack
 from keyfold.attacks.catalogue import check_fit, default_method, method_named
+from keyfold.attacks.stage import stages_of
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access, Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
@@ -114,10 +115,11 @@ def run_adaptively(
     """Do what `run_attack` does. After a gradient attack, run the victim's adaptive stages, and keep what is better."""
     result = run_attack(oracle, images, goal, threat, method, seed, **options)
     eight_bit = options.get("eight_bit", False)
-    for stage in oracle.victim.adaptive_stages(threat, _ADAPTIVE_STEPS) if method.access == Access.GRADIENTS else ():
+    stages = stages_of(oracle.victim, threat, _ADAPTIVE_STEPS) if method.access == Access.GRADIENTS else []
+    for stage, name in ((one, name) for one in stages for name in one.path_names(oracle.victim, threat)):
         rows = (~result.success | (threat.budget is None)).nonzero()[:, 0]
         if len(rows):
-            path, aim = oracle.under(threat, stage.path), goal.to(rows.device)[rows]
+            path, aim = oracle.under(threat, name), goal.to(rows.device)[rows]
             other = run_attack(path, images[rows], aim, threat, stage.attack, seed, eight_bit=eight_bit)
             result.queries[rows] += other.queries
             better = other.success & (~result.success[rows] | (other.distance < result.distance[rows]))

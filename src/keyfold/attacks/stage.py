@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from keyfold.attacks.base import Attack
+from keyfold.core.oracle import Access
+from keyfold.core.victim import Victim
+from keyfold.threats import Threat
 
 Images = Literal["robust", "often wrong", "undecided", "checked"]
 """Which of the images that are still robust a stage gets.
@@ -29,3 +32,16 @@ class Stage:
     stop_early: bool = True
     warm_start: bool = False
     """Start from the best attempt so far."""
+
+    def path_names(self, victim: Victim, threat: Threat) -> list[str | None]:
+        """Return the gradient paths to run the attack through. A query attack needs none, and runs once."""
+        return (
+            [*victim.gradient_paths(threat)]
+            if self.path is None and self.attack.access == Access.GRADIENTS
+            else [self.path]
+        )
+
+
+def stages_of(victim: Victim, threat: Threat, steps: int) -> list[Stage]:
+    """Return those of a defence's adaptive stages that work in `threat`."""
+    return [stage for stage in victim.adaptive_stages(threat, steps) if stage.attack.supports(threat)]

@@ -113,9 +113,9 @@ class Ensemble(Victim):
         return paths
 
     def adaptive_stages(self, threat: Threat, steps: int) -> list[Stage]:
-        """Return jumps along the tone curve, where there is one and they work."""
+        """Return jumps along the tone curve, if there is one."""
         jumps = SmallestToneJumps(steps) if threat.budget is None else ToneJumps(steps)
-        return [Stage(jumps, path=THROUGH_THE_CURVE)] if self.layout.tone and jumps.supports(threat) else []
+        return [Stage(jumps, path=THROUGH_THE_CURVE)] if self.layout.tone else []
 
     def surrogate_fronts(self, shape: Shape) -> dict[str, SurrogateFront]:
         """Return what an attacker can build from the layout, without the key."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from keyfold.attacks.stage import Stage
+from keyfold.attacks.stage import Stage, stages_of
 from keyfold.core.oracle import SAMPLE, Access, open_oracle
 from keyfold.core.victim import Model, Victim
 from keyfold.evaluation.efforts import CARRIED
@@ -58,7 +58,7 @@ def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str,
     best, general = (next(iter(same[0].gradient_paths(threat))) for threat in (shard.threat, None))
     if general != best:
         yield f"same recipe, {general}", _MeanLogits(same, shard, general), usual
-    for stage in same[0].adaptive_stages(shard.threat, effort.short):
+    for stage in stages_of(same[0], shard.threat, effort.short):
         # A stage's choice of images and targets needs the model's margins, which this attacker cannot see.
         yield "same recipe", _MeanLogits(same, shard, stage.path), (Stage(stage.attack, stop_early=False),)
     if plain:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keyfold.attacks import PGD
 from keyfold.attacks.run import run_adaptively, run_attack
-from keyfold.attacks.stage import Stage
+from keyfold.attacks.stage import Stage, stages_of
 from keyfold.core.losses import Goal
 from keyfold.evaluation.masking import dead_gradients, misleading_gradients, unmasking_paths
 from keyfold.evaluation.runner import WHITE_BOX, AuditShard, Paths
@@ -44,7 +44,7 @@ class WhiteBox:
     def run(self) -> None:
         """Run the defence's own stages and the suite's, then check the gradients on the images that are left."""
         shard, findings = self.shard, self.shard.findings
-        adaptive = shard.oracle.victim.adaptive_stages(shard.threat, shard.effort.short)
+        adaptive = stages_of(shard.oracle.victim, shard.threat, shard.effort.short)
         shard.run(WHITE_BOX, (*adaptive, *shard.suite.white_box), self.paths)
         if shard.oracle.traits.gradient != "own":
             findings["dead_gradients"] = len(shard.images)

@@ -133,8 +133,14 @@ class Online(Objective):
         self.settings, self.ramp, self.attacked = settings, settings.ramp, min(strength, 1)
         self.threats = [threat.scaled(max(strength, 1)) for threat in threats]
         self.oracle = Oracle(model, device)
+        # A head that starts at zero passes no gradient until its first update, so it is probed with other weights.
+        zeros = [weight.data for weight in model.parameters() if weight.ndim > 1 and not weight.any()]
+        for weight in zeros:
+            weight.normal_(0, 0.1, generator=generator_for(0, device))
         with open_oracle(model, torch.rand(2, *model.shape, generator=generator_for(0)), tune=False) as probed:
             gradient = probed.traits.gradient
+        for weight in zeros:
+            weight.zero_()
         if gradient == "none":
             raise ModelError(f"adversarial training cannot run, as {NO_GRADIENT}")
         paths = model.gradient_paths(None) if gradient == "own" else probed.victim.gradient_paths(None)
