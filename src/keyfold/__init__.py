@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from keyfold import attacks as attacks
     from keyfold import defence as defence
     from keyfold import training as training
+    from keyfold.attacks.base import Stage as Stage
     from keyfold.attacks.run import AttackResult as AttackResult
     from keyfold.attacks.run import attack as attack
-    from keyfold.attacks.stage import Stage as Stage
     from keyfold.core.victim import GradientPath as GradientPath
     from keyfold.core.victim import Response as Response
     from keyfold.core.victim import SurrogateFront as SurrogateFront

@@ -11,7 +11,7 @@ from rigs.victims import decisions
 import keyfold as kf
 from keyfold.attacks.catalogue import FIELDS
 from keyfold.cli.attack import attack
-from keyfold.cli.predict import as_text
+from keyfold.data.decoding import shape_of
 from keyfold.evaluation.examples import AttackedImages, ExampleRow, ExamplesFolder
 
 
@@ -78,9 +78,8 @@ def test_examples_made_with_a_key_are_private(keyfold, trained):
 
 def test_class_names_stay_text(tmp_path):
     images = torch.zeros(1, 3, 4, 5, dtype=torch.uint8)
-    AttackedImages(images, images + 1, [ExampleRow(0, 1, -1, False, 1, 1, "PGD")], ["=1+1", '$\\x$,"猫"']).save(
-        ExamplesFolder(tmp_path), as_text
-    )
+    made = AttackedImages(images, images + 1, [ExampleRow(0, 1, -1, False, 1, 1, "PGD")], ["=1+1", '$\\x$,"猫"'])
+    ExamplesFolder(tmp_path).replace(made.files(shape_of(images)))
     (row,) = table(tmp_path)
     assert (row["label"], row["before"], row["after"]) == ("'=1+1", '$\\x$,"猫"', "(rejected)")
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keyfold.attacks.base import Attack
+from keyfold.attacks.base import Attack, stages_of
 from keyfold.attacks.catalogue import check_fit, default_method, method_named
-from keyfold.attacks.stage import stages_of
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access, Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT

@@ -1,15 +1,23 @@
 """The `keyfold` command."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keyfold import __version__
-from keyfold.cli import attack, audit, demo, export, keygen, predict, reproduce, serve, train
+import keyfold as kf
+from keyfold.cli import attack, audit, demo, export, predict, reproduce, serve, train
 from keyfold.cli.failures import reporting_failures
 
 # Typer's own tracebacks print local variables, which can hold a key.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def keygen(path: Annotated[Path, typer.Argument(help="The new file.")]) -> None:
+    """Write a new secret key, readable only by you. An existing file is never overwritten."""
+    kf.Key.generate().save(path)
+    print(f"Wrote a new key to {path}. Keep a copy: a model cannot be opened without its key.")
+
 
 for command in (
     demo.demo,
@@ -20,7 +28,7 @@ for command in (
     serve.serve,
     export.export,
     reproduce.reproduce,
-    keygen.keygen,
+    keygen,
 ):
     # Typer itself would exit without a message after Ctrl-C or a closed pipe.
     app.command()(reporting_failures()(command))
@@ -28,7 +36,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"keyfold {__version__}", flush=True)
+        print(f"keyfold {kf.__version__}", flush=True)
         raise typer.Exit
 
 

@@ -9,7 +9,6 @@ from typer import Context, Option
 import keyfold as kf
 from keyfold.cli import options
 from keyfold.cli.audit import load_for
-from keyfold.cli.predict import as_text
 from keyfold.support.errors import require
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ def attack(
         # Examples made with a key reveal something about the key.
         with output.claim(private=info.keyed):
             examples = make_examples(opened.model, info.data.test, classes, threat, chosen, target=goal, seed=seed)
-            examples.save(output, as_text, loaded.preprocessing)
+            output.replace(examples.files(loaded.preprocessing))
     names = dict.fromkeys([chosen.name, *(one.method for one in examples.outcomes)])
     print(f"{', then '.join(names)} in {threat}: {_summary(examples.outcomes)}")
     print(f"Results: {out / TABLE}, {out / PICTURE}")

@@ -13,14 +13,9 @@ from typer import Argument, Option
 import keyfold as kf
 from keyfold.cli import options
 from keyfold.support.errors import require
+from keyfold.support.files import as_text
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from running a file or class name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
 def tolerate_any_text(encoding: str | None = None) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from keyfold.support.errors import ModelError
 from keyfold.support.seeds import fork_rng
 from keyfold.threats import Threat
 
@@ -98,6 +99,18 @@ class Victim(nn.Module):
             torch.autocast(device.type, enabled=False),
         ):
             yield
+
+
+class QueryOnly(Victim):
+    """Base of victims that define `respond` and have no gradients, so only the query and transfer attackers apply."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if (scores := self.respond(images).scores) is None:
+            raise ModelError("the model shows labels and no scores")
+        return scores
+
+    def gradient_paths(self, threat: Threat | None) -> dict[str, GradientPath]:
+        return {}
 
 
 def set_evaluation(model: nn.Module) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from keyfold.data.preprocessing import Preprocessing
@@ -30,6 +30,7 @@ class Cache:
 
     def __init__(self, files: Encoded) -> None:
         self.folder = cache_folder("images") / _key(files.origin or "")
+        self._lock = FileLock(self.folder / LOCK, mode=0o600)
         self.count = files.count
         self.stamp = _key(f"{_VERSION} {PIL.__version__} {files.count} {files.stamp}")
 
@@ -38,9 +39,6 @@ class Cache:
 
     def _size(self, preprocessing: Preprocessing) -> int:
         return self.count * (math.prod(preprocessing.shape) + 8)
-
-    def _lock(self) -> BaseFileLock:
-        return FileLock(self.folder / LOCK, mode=0o600)
 
     def inferred(self) -> Preprocessing | None:
         """Return what `remember` was given for these files, if anything."""
@@ -52,7 +50,7 @@ class Cache:
         """Record the preprocessing that suits these files, if their pixels are cached."""
         if self.folder.exists():
             name = f"{self.stamp}.json"
-            with self._lock():
+            with self._lock:
                 write_atomic(self.folder / name, inferred.model_dump_json().encode(), private=True)
                 mark_used(self.folder, [name])
 
@@ -74,7 +72,7 @@ class Cache:
         """Write `chunks` atomically and map them. Pixels of older versions of the files are removed."""
         path = self._path(preprocessing)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        with self._lock():
+        with self._lock:
             if (content := self.load(preprocessing)) is None:
                 self._make_room(self._size(preprocessing))
                 partial = partial_beside(path)

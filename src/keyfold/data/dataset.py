@@ -1,18 +1,43 @@
 """Labelled images, split for training, validation and testing."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from keyfold.data.mixing import sample_rows
 from keyfold.data.preprocessing import Preprocessing
-from keyfold.data.storage import batches, hash_images, take
+from keyfold.data.storage import Ints, batches, hash_images, take
 
 _BATCH = 512  # A selection of more rows than this may be large enough to need memory-mapping.
+# A shuffled split exceeds this log-likelihood ratio in fewer than one test in a million.
+_THRESHOLD = 14.0
+
+
+def _log_ratio(found: Ints, trials: int, chances: NDArray[np.float64]) -> float:
+    """Return the largest binomial log-likelihood ratio of `found` hits in `trials`, against their `chances`."""
+    from scipy.special import rel_entr
+
+    return float((rel_entr(found, trials * chances) + rel_entr(trials - found, trials * (1 - chances))).max())
+
+
+def well_mixed(labels: Ints) -> bool:
+    """Tell whether N labels could be in a random order: without runs of one class, or a prefix that favours some."""
+    _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    if len(counts) in (1, len(labels)):
+        return True
+    shares, pairs = counts / len(labels), len(labels) - 1
+    repeats, chance = (labels[1:] == labels[:-1]).sum(keepdims=True), (shares**2).sum(keepdims=True)
+    grouped = repeats == len(labels) - len(counts)
+    if grouped or (repeats > pairs * chance and _log_ratio(repeats, pairs, chance) > _THRESHOLD):
+        return False
+    ends = np.geomspace(1, len(labels), 4 * math.ceil(math.log2(len(labels)))).astype(int)
+    return all(_log_ratio(np.bincount(labels[:end], minlength=len(counts)), end, shares) <= _THRESHOLD for end in ends)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +72,14 @@ class Split:
         """Return the first `count` rows if they are well mixed, or else each class in proportion, in their order."""
         if count is None:
             return self
-        rows = sample_rows(self.labels.cpu().numpy(), count)
-        return self[rows if isinstance(rows, slice) else torch.from_numpy(rows)]
+        if not 0 < count < len(self):
+            return self[:count]
+        labels = np.unique(self.labels.cpu().numpy(), return_inverse=True)[1]
+        expected = np.bincount(labels) * count / len(labels)
+        if (abs(np.bincount(labels[:count], minlength=len(expected)) - expected) < 1).all() or well_mixed(labels):
+            return self[:count]
+        evenly_spaced = (2 * np.arange(count) + 1) * len(labels) // (2 * count)
+        return self[torch.from_numpy(np.sort(np.argsort(labels, kind="stable")[evenly_spaced]))]
 
     @cached_property
     def hashes(self) -> Tensor:

@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 
 from keyfold.data.classes import is_index, resolve
-from keyfold.data.dataset import Data, Split
+from keyfold.data.dataset import Data, Split, well_mixed
 from keyfold.data.decoding import DEFAULT_SIDE, decode_files, fit_arrays, resized, shape_of
-from keyfold.data.mixing import well_mixed
 from keyfold.data.preprocessing import MAX_SIDE, Preprocessing
 from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
 from keyfold.data.readers.objects import read_object
 from keyfold.data.source import SPLIT_NAMES, TEST, TRAIN, VAL, Encoded, Source, listed
-from keyfold.data.splitting import LEFT_OUT, assign, note_source, note_splits, seen_in_test, stratified_order
+from keyfold.data.splitting import LEFT_OUT, assign, note_source, seen_in_test, split_sizes, stratified_order
 from keyfold.data.storage import Ints, hash_images, take
 from keyfold.support.errors import DataError, require
 from keyfold.support.files import PathLike
@@ -133,7 +132,7 @@ def _load(
         misfiled = _in_two_classes(sources, hashes, labels, preprocessing, findings)
     splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
     splits[misfiled] = LEFT_OUT
-    note_splits(splits)
+    note(f"Splits: {split_sizes(splits) or 'all are empty'}.")
 
     def keeps_order(split: int, rows: Ints) -> bool:
         if split != TEST:

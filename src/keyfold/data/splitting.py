@@ -157,7 +157,8 @@ def assign(
     return splits
 
 
-def _sizes(splits: Ints) -> str:
+def split_sizes(splits: Ints) -> str:
+    """Write the sizes of the splits that are not empty."""
     counts = ((name, int((splits == split).sum())) for split, name in enumerate(SPLIT_NAMES))
     return ", ".join(f"{name} {count:,}" for name, count in counts if count)
 
@@ -167,10 +168,5 @@ def note_source(splits: Ints, labels: Ints, names: Sequence[str]) -> None:
     used, counts = np.unique(labels, return_counts=True)
     classes = [f"{names[label].partition(', ')[0]} ({count:,})" for label, count in zip(used, counts, strict=True)]
     sizes = f", of {counts.min():,} to {counts.max():,} images each" if len(used) > _CLASSES_SHOWN else ""
-    note(f"Found {len(labels):,} images ({_sizes(splits) if splits.any() else 'no splits'}).")
+    note(f"Found {len(labels):,} images ({split_sizes(splits) if splits.any() else 'no splits'}).")
     note(f"{len(used):,} {'class' if len(used) == 1 else 'classes'}{sizes}: {listed(classes, _CLASSES_SHOWN)}.")
-
-
-def note_splits(splits: Ints) -> None:
-    """Print the sizes of the splits that will be used."""
-    note(f"Splits: {_sizes(splits) or 'all are empty'}.")

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keyfold.attacks.stage import Stage
+from keyfold.attacks.base import Stage
+from keyfold.core.bpda import straight_through
 from keyfold.core.victim import GradientPath, Response, SurrogateFront, Victim
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, with_bpda
-from keyfold.defence.fronts import surrogate_fronts
 from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
 from keyfold.defence.tone import ACROSS_THE_CURVE, THROUGH_THE_CURVE, ToneCurve, toned
@@ -21,6 +21,8 @@ from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, shape_text, to_float
 from keyfold.support.seeds import query_generator
 from keyfold.threats import Threat
+
+_KEYS = 32  # How many guessed keys a transfer attacker's gradient is sampled from.
 
 
 class Member(nn.Module):
@@ -118,8 +120,13 @@ class Ensemble(Victim):
         return [Stage(jumps, path=THROUGH_THE_CURVE)] if self.layout.tone else []
 
     def surrogate_fronts(self, shape: Shape) -> dict[str, SurrogateFront]:
-        """Return what an attacker can build from the layout, without the key."""
-        return surrogate_fronts(self.layout, shape)
+        """Return gradients averaged over random keys, and gradients confined to the band that no channel scrambles."""
+        if not any(channel.keyed for channel in self.layout.channels):
+            return {}
+        # A network that was trained behind no key is the one that any key disturbs least.
+        fronts = {"random keys": SurrogateFront(_RandomKeys(self.layout, shape), plain=True)}
+        band = self.layout.open_band(shape)
+        return fronts | ({"open band": SurrogateFront(_OpenBand(*band))} if band else {})
 
     def _path_logits(self, images: Tensor, *, other_aggregation: bool = False, **options: Any) -> Tensor:
         logits, weight = self._outputs(images, draw=False, **options)
@@ -155,3 +162,33 @@ class Ensemble(Victim):
 def _support(logits: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """The mean log-probability of the decision, which one firmly dissenting network pulls far down."""
     return mean_logits(logits.log_softmax(2), weight).gather(1, labels[:, None])[:, 0]
+
+
+class _RandomKeys(nn.Module):
+    """One of the layout's channels, under a key that changes with each pass."""
+
+    def __init__(self, layout: Layout, shape: Shape) -> None:
+        super().__init__()
+        keyed = [channel for channel in layout.channels if channel.keyed]
+        keys = (Key(bytes(32)).derive("guess", number) for number in range(_KEYS))
+        self.transforms = nn.ModuleList(
+            keyed[number % len(keyed)].keyed_transform(shape, key, 0) for number, key in enumerate(keys)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        seen: Tensor = self.transforms[int(torch.randint(_KEYS, ()))](images)
+        return seen
+
+
+class _OpenBand(nn.Module):
+    """Passes images unchanged, and lets gradients back only in the coefficients marked in `band`."""
+
+    band: Tensor
+
+    def __init__(self, basis: nn.Module, band: Tensor) -> None:
+        super().__init__()
+        self.basis = basis
+        self.register_buffer("band", band)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return straight_through(images, self.basis(images, self.band.mul))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from keyfold.attacks.stage import Stage, stages_of
+from keyfold.attacks.base import Stage, stages_of
 from keyfold.core.oracle import SAMPLE, Access, open_oracle
 from keyfold.core.victim import Model, Victim
 from keyfold.evaluation.efforts import CARRIED

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.oracle import Oracle
-from keyfold.data import Data, Split
+from keyfold.data import Data
 from keyfold.models.network import Standardise, Statistics
 from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, to_float
@@ -112,17 +112,15 @@ def fit_conventions(oracle: Oracle, data: Data, *, inputs: bool) -> Data:
 
 
 def _reordered(data: Data, how: str, order: Tensor) -> Data:
-    def relabelled(split: Split) -> Split:
-        return replace(split, labels=order.to(split.labels.device)[split.labels])
-
+    splits = data.train, data.val, data.test
     # Labels that no image has share the number 0, so the ones in use are written last.
-    used = torch.cat([split.labels.cpu() for split in (data.train, data.val, data.test)]).unique().tolist()
+    used = torch.cat([split.labels.cpu() for split in splits]).unique().tolist()
     names = {int(order[label]): data.classes[label] for label in (*range(len(order)), *used)}
     classes = tuple(names[output] for output in range(len(names)))
     finding = (
         f"The model's outputs fit the class names {how} ({', '.join(classes[:5])}{', ...' * (len(classes) > 5)}), "
         "so the audit uses that order."
     )
-    train, val, test = map(relabelled, (data.train, data.val, data.test))
+    train, val, test = (replace(split, labels=order.to(split.labels.device)[split.labels]) for split in splits)
     findings = {**data.findings, "class_order": finding}
     return replace(data, train=train, val=val, test=test, classes=classes, findings=findings)

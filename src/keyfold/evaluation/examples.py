@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +15,9 @@ from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Preprocessing, Split
-from keyfold.data.decoding import shape_of
 from keyfold.evaluation.report.html import styled
 from keyfold.support.errors import DataError
-from keyfold.support.files import is_plain_file
+from keyfold.support.files import as_text, is_plain_file
 from keyfold.support.images import REJECTED, to_float, to_uint8
 from keyfold.support.output_folders import OutputFolder
 from keyfold.support.seeds import derive_seed
@@ -77,14 +76,8 @@ class AttackedImages:
     classes: Sequence[str]
     sources: Sequence[str] | None = None
 
-    def save(self, output: ExamplesFolder, as_text: Callable[[str], str], reader: Preprocessing | None = None) -> None:
-        """Replace the examples in a folder that the caller has claimed. `as_text` escapes a name for a CSV cell.
-
-        `reader`, the model's preprocessing, turns each file back into exactly the attacked image.
-        """
-        output.replace(self._files(as_text, reader or shape_of(self.images)))
-
-    def _files(self, as_text: Callable[[str], str], reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
+    def files(self, reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
+        """Yield names and contents. `reader`, the model's preprocessing, decodes each PNG to exactly its image."""
         table = io.StringIO()
         writer = csv.writer(table, lineterminator="\n")
         writer.writerow(["file", *ExampleRow._fields[:-1], "source", "result", "method"])

@@ -85,7 +85,11 @@ def prepare_audit(
         if own and not bare:
             data = _check_any(load_data(replace(data, prepared=False), trained_on=own.trained_on))
         if not (unlabelled or bare or isinstance(declared, str)):
-            _check_classes(data.classes, oracle.classes)
+            if oracle.classes and len(data.classes) != oracle.classes and not all(map(str.isdecimal, data.classes)):
+                raise DataError(
+                    f"the data has {len(data.classes)} named classes and the model has {oracle.classes} unnamed "
+                    "outputs, so they cannot be matched: name the class folders by the model's indices"
+                )
             data = fit_conventions(oracle, data, inputs=not allow_chance)
         test = data.test.sample(limit)
         images, labels = test
@@ -116,14 +120,6 @@ def _check_any(data: Data) -> Data:
     if not len(data.test):
         raise DataError("there are no test images: the data has none that the model was not trained on")
     return data
-
-
-def _check_classes(names: tuple[str, ...], outputs: int | None) -> None:
-    if outputs and len(names) != outputs and not all(name.isdecimal() for name in names):
-        raise DataError(
-            f"the data has {len(names)} named classes and the model has {outputs} unnamed outputs, so they cannot "
-            "be matched: name the class folders by the model's indices"
-        )
 
 
 def _check_above_chance(decisions: Tensor, labels: Tensor, classes: int) -> None:

@@ -9,8 +9,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from keyfold.attacks.base import Stage
 from keyfold.attacks.run import run_attack
-from keyfold.attacks.stage import Stage
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access, Oracle
 from keyfold.evaluation.efforts import Effort

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from keyfold.attacks import Attack
-from keyfold.attacks.stage import Stage
+from keyfold.attacks.base import Stage
 from keyfold.core.adapter import ModelTraits
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from keyfold.attacks import APGD, FAB, FMN, PGD, Attack, HopSkipJump, OnePixel, RayS, SparseRS, Square
-from keyfold.attacks.stage import Images, Stage
+from keyfold.attacks.base import Images, Stage
 from keyfold.evaluation.efforts import Effort
 from keyfold.support.errors import require
 from keyfold.threats import L0, L2, Linf, Threat

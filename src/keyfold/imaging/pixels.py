@@ -1,4 +1,4 @@
-"""Image files to 8-bit pixels, with Pillow."""
+"""Image files to 8-bit pixels, with Pillow. A strict target refuses a file of which a part would be lost."""
 
 import io
 import os
@@ -7,11 +7,11 @@ import stat
 import threading
 import time
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from keyfold.imaging import depth, extras
+from keyfold.imaging import depth
 from keyfold.imaging.geometry import fit
 from keyfold.imaging.target import Range, Target
 from keyfold.imaging.target import TooLarge as TooLarge
@@ -31,6 +31,14 @@ Result = tuple[Shape, Range | None, bytes]
 """A file's own C×H×W, its own range of values if it has more than 8 bits, and its decoded pixels."""
 
 Results = list[Result | str]
+
+_SUBFILE_TYPE, _SAMPLES, _EXTRA_SAMPLES = 254, 277, 338  # TIFF tags
+_PREVIEW_OR_MASK = 0b101
+_MAX_PREVIEWS = 32  # The most TIFF pages that are looked at.
+_OPAQUE = 250  # Alpha from this value up counts as opaque.
+_MAX_TRANSLUCENT = 0.75  # Alpha is data if a larger share of the pixels is translucent,
+_MAX_LEVELS = 16  # or if it is nowhere opaque and has more levels than this.
+_AS_ARRAYS = "pass all the bands as arrays, or save the file without the others"
 
 
 def _content(item: Item) -> bytes:
@@ -102,6 +110,46 @@ def _orientation(image: Image.Image) -> object:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
+def _has_more_pages(image: Any) -> bool:
+    """Tell whether a TIFF has a second page that is neither a smaller copy of the first nor its mask."""
+    try:
+        for page in range(1, _MAX_PREVIEWS):
+            image.seek(page)
+            if not image.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                break
+    except EOFError:
+        image.seek(0)
+        return False
+    return True
+
+
+def _check_header(image: Any) -> None:
+    """Refuse further frames, pages and bands. The previews that cameras add to a JPEG (MPO) do not count."""
+    if image.format == "TIFF":
+        extras = image.tag_v2.get(_EXTRA_SAMPLES, ())
+        bands = image.tag_v2.get(_SAMPLES, 1)
+        if bands > len(image.getbands()) or ("A" in image.getbands() and not extras):
+            raise Unreadable(f"it has {bands} bands, and only grey or RGB would be kept; {_AS_ARRAYS}")
+        if image.is_animated and _has_more_pages(image):
+            raise Unreadable("it has several pages, and only the first would be kept; save each as a file")
+    elif image.format != "MPO" and getattr(image, "is_animated", False):
+        raise Unreadable("it has several frames, and only the first would be kept; save each as a file")
+
+
+def _check_alpha(image: Image.Image) -> None:
+    """Refuse an RGBA image whose fourth band is data, such as depth or infrared, and not transparency.
+
+    A cut-out is clear or opaque nearly everywhere. An evenly translucent image, and a shape of one colour, lose
+    nothing when they are laid on white.
+    """
+    counts = image.getchannel("A").histogram()
+    levels, total = sum(map(bool, counts)), sum(counts)
+    translucent = levels > 1 and sum(counts[1:_OPAQUE]) > _MAX_TRANSLUCENT * total
+    never_opaque = levels > _MAX_LEVELS and not any(counts[_OPAQUE:])
+    if (translucent or never_opaque or counts[0] == total) and not image.convert("RGB").getcolors(1):
+        raise Unreadable(f"its alpha band looks like data, not transparency, and would spoil the colours; {_AS_ARRAYS}")
+
+
 def plain(image: Image.Image, channels: int, target: Target | None = None) -> Image.Image:
     """Return `image` in 8-bit grey or RGB: upright and laid on white, unless `target` says otherwise."""
     image.load()
@@ -113,7 +161,7 @@ def plain(image: Image.Image, channels: int, target: Target | None = None) -> Im
         image = image.convert("RGBA")
         if not target or target.transparency == "white":
             if target and target.strict:
-                extras.check_alpha(image)
+                _check_alpha(image)
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
@@ -132,7 +180,8 @@ def as_file(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _read(item: Item, target: Target | None, max_pixels: int) -> Result:
+def read(item: Item, target: Target | None, max_pixels: int = MAX_PIXELS) -> Result:
+    """Return a file's `Result`, with its pixels as `target` wants them, or raise `Unreadable`."""
     try:
         content = _content(item)
         image = _open(content, max_pixels)
@@ -140,7 +189,7 @@ def _read(item: Item, target: Target | None, max_pixels: int) -> Result:
         if not target:
             return shape, depth.own_range(depth.read_values(image, content)[0]) if depth.is_deep(image) else None, b""
         if target.strict:
-            extras.check_header(image)
+            _check_header(image)
             if depth.is_deep(image):
                 image, own = depth.to_eight_bits(image, content, target.value_range)
         return shape, own, fit(plain(image, target.channels, target), target)
@@ -150,18 +199,12 @@ def _read(item: Item, target: Target | None, max_pixels: int) -> Result:
         raise Unreadable(getattr(error, "strerror", None) or f"damaged ({error})") from None
 
 
-def read(item: Item, target: Target, max_pixels: int = MAX_PIXELS) -> tuple[Shape, bytes]:
-    """Return a file's own C×H×W and its pixels as `target` wants them, or raise `Unreadable`."""
-    shape, _, content = _read(item, target, max_pixels)
-    return shape, content
-
-
 def read_many(items: list[Item], target: Target | None) -> Results:
     """Return for each item its `Result` (with no pixels if there is no `target`), or why it is unreadable."""
     results: Results = []
     for item in items:
         try:
-            results.append(_read(item, target, MAX_PIXELS))
+            results.append(read(item, target))
         except Unreadable as error:
             results.append(str(error))
     return results

@@ -1,18 +1,21 @@
-"""A network that was written elsewhere, made to take images in [0, 1]."""
+"""A network that was written elsewhere, made to take images in [0, 1] that are prepared as its library does."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from keyfold.core.logits import output_rows
 from keyfold.data import Preprocessing
 from keyfold.data.preprocessing import MAX_CHANNELS
+from keyfold.imaging.geometry import fit
 from keyfold.support.errors import require
 
 Values = tuple[float, ...]
@@ -20,6 +23,10 @@ Values = tuple[float, ...]
 
 Statistics = tuple[Values, Values]
 """A mean and a standard deviation."""
+
+_PROBES = ((97, 131), (149, 83), (64, 64), (301, 422), (523, 350))  # heights and widths
+_TOLERANCE = 0.5
+"""The mean difference in grey levels. It allows for rounding; on noise, another filter or crop is far above it."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +92,23 @@ def saved_statistics(weights: Path) -> Statistics | None:
                     mean, std = (file.get_tensor(key).flatten() for key in (name, name.removesuffix("mean") + "std"))
                     return tuple(mean[:MAX_CHANNELS].tolist()), tuple(std[:MAX_CHANNELS].tolist())
     return None
+
+
+def matching_preprocessing(
+    candidates: Iterable[Preprocessing], transform: Callable[[Image.Image], Tensor]
+) -> Preprocessing | None:
+    """Return the first candidate that agrees on images of noise with `transform`, which gives C×H×W in 0 to 255."""
+    rng = np.random.default_rng(0)
+    probes = [Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in _PROBES]
+    expected: dict[int, Tensor] = {}
+
+    def agrees(candidate: Preprocessing, index: int) -> bool:
+        probe = probes[index].convert("L" if candidate.channels == 1 else "RGB")
+        if index not in expected:
+            expected[index] = transform(probe)
+        if expected[index].shape != candidate.shape:
+            return False
+        own = np.frombuffer(fit(probe, candidate.target()), np.uint8)
+        return bool(np.abs(expected[index].float().numpy().ravel() - own).mean() < _TOLERANCE)
+
+    return next((one for one in candidates if all(agrees(one, index) for index in range(len(probes)))), None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,18 @@ import torch
 from torch import Tensor
 
 from keyfold.core.logits import as_logits
-from keyfold.core.victim import GradientPath, Response, Victim
+from keyfold.core.victim import QueryOnly, Response
 from keyfold.data import Preprocessing
 from keyfold.data.source import reading
 from keyfold.models.network import Standardise, Statistics
-from keyfold.models.onnx_outputs import choose_outputs, is_probability
 from keyfold.nets.heads import blaming
 from keyfold.support.errors import ModelError, needs_extra
 from keyfold.support.images import shape_text, to_uint8
 
 _INPUTS = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _BYTES = "tensor(uint8)"
+_LAYERS = re.compile("Gemm|MatMul|Einsum|Conv|Pool|Reduce")
+_SQUASHING = re.compile("Sigmoid|Softmax|Exp$")
 
 
 def open_session(graph: Path | bytes) -> Any:
@@ -38,7 +40,32 @@ def open_session(graph: Path | bytes) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-class OnnxModel(Victim):
+def _choose_outputs(arrays: dict[str, Any], count: int) -> dict[str, str]:
+    """Name the outputs that hold the `labels` and the `scores`, going by a graph's results for `count` images."""
+    arrays = {name: one for name, one in arrays.items() if isinstance(one, np.ndarray) and one.shape[:1] == (count,)}
+    labels = next((name for name, one in arrays.items() if one.dtype.kind in "iub" and one.size == count), None)
+    # A feature map has several long axes. Beside a decision, a single number may be a confidence, and is no score.
+    sides = {name: [side for side in one.shape[1:] if side > 1] for name, one in arrays.items()}
+    allowed = (1,) if labels else (0, 1)
+    scores = [name for name, one in arrays.items() if one.dtype.kind == "f" and len(sides[name]) in allowed]
+    # N×K comes first, then N×1, then shapes such as N×K×1×1, then N.
+    best = min(scores, key=lambda name: (arrays[name].ndim != 2, not sides[name]), default=None)
+    return {role: name for role, name in (("labels", labels), ("scores", best)) if name}
+
+
+def _is_probability(graph: Any, output: str) -> bool:
+    """Tell whether a sigmoid, softmax or exp lies between the last layer of `graph` and `output`."""
+    wanted = {output}
+    # ONNX lists a graph's nodes in the order in which they can run.
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output) and node.op_type != "Shape" and not _LAYERS.search(node.op_type):
+            if _SQUASHING.search(node.op_type):
+                return True
+            wanted.update(node.input)
+    return False
+
+
+class OnnxModel(QueryOnly):
     """Runs a graph under onnxruntime on the CPU, from N×C×H×W images in [0, 1] to labels and any scores.
 
     The graph takes N×C×H×W or N×H×W×C, as floats or uint8. Its first N×K output of floats is the scores. Its first
@@ -79,7 +106,7 @@ class OnnxModel(Victim):
     @cached_property
     def _gives_probability(self) -> bool:
         """Whether a single score is a probability. Its values cannot tell, since a logit may lie in [0, 1] too."""
-        return is_probability(self._with_weights().graph, self._outputs["scores"])
+        return _is_probability(self._with_weights().graph, self._outputs["scores"])
 
     @cached_property
     def _digest(self) -> str:
@@ -130,7 +157,7 @@ class OnnxModel(Victim):
     def _find_outputs(self, feed: dict[str, Any]) -> dict[str, str]:
         names = [output.name for output in self._session.get_outputs()]
         arrays = dict(zip(names, self._session.run(names, feed), strict=True))
-        outputs = choose_outputs(arrays, len(feed[self.input]))
+        outputs = _choose_outputs(arrays, len(feed[self.input]))
         if not outputs:
             found = ", ".join(f"{name} of {shape_text(np.shape(one))}" for name, one in arrays.items())
             raise ModelError(f"{self.path} returns neither N×K scores nor N labels, but {found}")
@@ -145,14 +172,3 @@ class OnnxModel(Victim):
         rows = outputs["scores"].reshape(len(images), -1)
         scores = as_logits(rows, "probabilities" if rows.shape[1] == 1 and self._gives_probability else "logits")
         return Response(scores.argmax(1) if labels is None else labels, scores)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the N×K scores, which carry no gradient."""
-        scores = self.respond(images).scores
-        if scores is None:
-            raise ModelError(f"{self.path} returns labels and no scores")
-        return scores
-
-    def gradient_paths(self, threat: object) -> dict[str, GradientPath]:
-        """Return none: only the query and transfer attackers apply."""
-        return {}

@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from keyfold.core.victim import GradientPath, Response, Victim
+from keyfold.core.victim import QueryOnly, Response
 from keyfold.models import protocol
 from keyfold.models.protocol import METADATA, PREDICT, TOKEN_VARIABLE, Metadata, Prediction, Predictions, Problem
 from keyfold.support.errors import DataError, ModelError, SettingError, needs_extra
@@ -33,7 +33,7 @@ class _TooLarge(ModelError):
     """The server, or a proxy in front of it, takes no request of this size."""
 
 
-class RemoteModel(Victim):
+class RemoteModel(QueryOnly):
     """Sends N×C×H×W images in [0, 1], rounded to 8 bits, to the server at `url`, and waits when it is told to.
 
     `identity` changes whenever the server's model may have. The token is read from `$KEYFOLD_TOKEN` in each process
@@ -80,17 +80,6 @@ class RemoteModel(Victim):
             return Response(labels.to(images.device), None)
         scores = torch.tensor([one.scores for one in answers]).view(len(images), len(self.metadata.classes))
         return Response(labels.to(images.device), scores.to(images.device))
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the N×K scores, which carry no gradient."""
-        scores = self.respond(images).scores
-        if scores is None:
-            raise ModelError(f"{self.url} shows labels and no scores")
-        return scores
-
-    def gradient_paths(self, threat: object) -> dict[str, GradientPath]:
-        """Return none: only the query and transfer attackers apply."""
-        return {}
 
     def _predict_in_batches(self, pixels: Tensor) -> list[Prediction]:
         """A proxy may take less than the server says, so the batch size is halved until a request gets through."""

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keyfold.data import Preprocessing
-from keyfold.models.matching import matching_preprocessing
-from keyfold.models.network import Found
+from keyfold.models.network import Found, matching_preprocessing
 from keyfold.models.weights import load_weights
 from keyfold.nets import Shape
 from keyfold.nets.heads import blaming

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from keyfold.data import Preprocessing
 from keyfold.data.source import listed
-from keyfold.models.matching import matching_preprocessing
-from keyfold.models.network import Found, Statistics
+from keyfold.models.network import Found, Statistics, matching_preprocessing
 from keyfold.models.weights import load_weights
 from keyfold.nets.heads import blaming
 from keyfold.support.errors import ModelError, needs_extra

@@ -110,7 +110,10 @@ def reproduce(
     with output.claim():
         key = _run_key(private)
         fingerprints = [split.fingerprint for split in (data.train, data.val, data.test)]
-        _notice_changes(private / "run", digest_of(settings, seed, *fingerprints))
+        last_run, digest = private / "run", digest_of(settings, seed, *fingerprints).encode()
+        if last_run.exists() and last_run.read_bytes() != digest:
+            note("The data or settings differ from the last run's: only the work that they leave unchanged is reused.")
+        write_atomic(last_run, digest, private=True)
         seed = derive_seed(0, key.derive("seed").check) if seed is None else seed
         lab = Lab(data, dataset, private, key, seed, where)
         for part in module.experiments(lab, settings):
@@ -164,12 +167,6 @@ def _run_key(private: Path) -> Key:
     key = Key.load(path)
     private.chmod(0o700)
     return key
-
-
-def _notice_changes(path: Path, digest: str) -> None:
-    if path.exists() and path.read_bytes() != digest.encode():
-        note("The data or settings differ from the last run's: only the work that they leave unchanged is reused.")
-    write_atomic(path, digest.encode(), private=True)
 
 
 def _write(report: Reproduction, output: ReportFolder) -> None:

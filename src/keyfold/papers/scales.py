@@ -124,10 +124,6 @@ def _published(arch: str, optimiser: str, rate: float, decay: float, epochs: int
     return recipe.but(optimiser=optimiser, learning_rate=rate)
 
 
-def _brief(arch: str, epochs: int, batch: int = 128) -> Recipe:
-    return Recipe(arch=arch, epochs=epochs, batch_size=batch)
-
-
 def kda_scales(shape: Shape) -> dict[str, KdaScale]:
     """Return the settings by scale. C×H×W images like MNIST's get its experiments, and all others CIFAR-10's."""
     grey = shape == _GREY
@@ -147,7 +143,7 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
     )
 
     def shortened(family: Family, epochs: int, batch: int) -> Family:
-        recipe = _brief(family.vanilla.arch, epochs, batch)
+        recipe = Recipe(arch=family.vanilla.arch, epochs=epochs, batch_size=batch)
         return family.but(vanilla=recipe, channel=recipe)
 
     small = shortened(carlini.trained(arch="tiny"), 5, 256)
@@ -180,12 +176,13 @@ def dat_scales(shape: Shape) -> dict[str, DatScale]:
     target = _published("dat-target", "adam", 1e-3, 0, 20) if grey else _published("dat-cifar", "sgd", 0.1, 1e-4, 200)
     paper = DatScale(target=target, local=local, holdout=holdout)
     laptop = paper.but(
-        target=_brief("compact", 4 if grey else 6),
+        target=Recipe(arch="compact", epochs=4 if grey else 6, batch_size=128),
         holdout="tiny",
         further_epochs=2,
         cw_steps=25,
         cw_searches=4,
         tuning_images=200,
     )
-    gpu = paper if grey else paper.but(target=_brief("dat-cifar", 10, 512), further_epochs=4, tuning_images=500)
+    brief = Recipe(arch="dat-cifar", epochs=10, batch_size=512)
+    gpu = paper if grey else paper.but(target=brief, further_epochs=4, tuning_images=500)
     return {"laptop": laptop, "gpu": gpu, "paper": paper}

@@ -54,18 +54,6 @@ def export_onnx(model: Classifier, path: PathLike, *, overwrite: bool = False) -
     The graph takes `images`, float32 N×C×H×W in [0, 1] for any N. It returns `logits`, N×K, and `labels`, N integers
     with -1 for a rejection. A model that ONNX cannot express faithfully raises `ModelError`, and nothing is written.
     """
-    file = Path(path)
-    _check_exportable(model)
-    if file.exists() and not (overwrite and file.suffix.lower() == ".onnx"):
-        raise OutputError(f"{file} exists already: choose another name, or ask to overwrite it if it is an .onnx file")
-    reference = copy.deepcopy(model).cpu().eval()
-    probes = _probes(reference)
-    content = _convert(reference, probes[:3]).SerializeToString()
-    _verify(content, reference, probes)
-    write_atomic(file, content, private=True, replace=overwrite)
-
-
-def _check_exportable(model: Classifier) -> None:
     if not isinstance(model, Classifier):
         raise ModelError(f"only a model from keyfold.train or keyfold.load is exported, not {type(model).__name__}")
     obstacles = {
@@ -77,6 +65,14 @@ def _check_exportable(model: Classifier) -> None:
     for obstacle, present in obstacles.items():
         if present:
             raise ModelError(f"this model cannot be exported faithfully, as {obstacle}: serve it instead")
+    file = Path(path)
+    if file.exists() and not (overwrite and file.suffix.lower() == ".onnx"):
+        raise OutputError(f"{file} exists already: choose another name, or ask to overwrite it if it is an .onnx file")
+    reference = copy.deepcopy(model).cpu().eval()
+    probes = _probes(reference)
+    content = _convert(reference, probes[:3]).SerializeToString()
+    _verify(content, reference, probes)
+    write_atomic(file, content, private=True, replace=overwrite)
 
 
 def _probes(model: Classifier) -> Tensor:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fastapi import Request
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect
 
@@ -17,7 +18,6 @@ from keyfold.models.protocol import PIXELS, Metadata, Predictions
 from keyfold.serving.access import client_of
 from keyfold.serving.batching import Batcher
 from keyfold.serving.limits import Allowances, Capacity, Limits, Refusal
-from keyfold.serving.metrics import Metrics
 from keyfold.serving.uploads import TooManyPixels, check_count, decode, silence_parsers, split_form
 from keyfold.support.errors import require
 from keyfold.support.images import shape_text
@@ -28,6 +28,7 @@ _DECODERS = 2  # Threads that parse forms and decode images.
 # Bodies and images up to these sizes are handled on the event loop, which is faster than handing them to a thread.
 _SMALL_BODY = 16 << 10
 _SMALL_PIXELS = 128 * 128
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # The buckets of the histogram of batch sizes.
 
 
 def _identity(model: Classifier, scores: bool) -> str:
@@ -35,6 +36,23 @@ def _identity(model: Classifier, scores: bool) -> str:
     if not model.architecture.built_in or isinstance(model.layout.filter, Custom):
         return secrets.token_hex(16)  # The user's code may have changed since the last start.
     return digest_of("served", model, model.recipe.model_dump_json(), model.classes, model.preprocessing, scores)
+
+
+class Metrics:
+    """The metrics of one server, in a `registry` of their own. `queued` tells how many images are waiting.
+
+    They count work, and reveal nothing about classes, scores or clients.
+    """
+
+    def __init__(self, queued: Callable[[], float]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("keyfold_requests", "Prediction requests, by status.", ["status"], registry=registry)
+        self.images = Counter("keyfold_images", "Images answered, rejections included.", registry=registry)
+        self.rejections = Counter("keyfold_rejections", "Images that the model declined.", registry=registry)
+        self.seconds = Histogram("keyfold_request_seconds", "Time taken by answered requests.", registry=registry)
+        self.batches = Histogram("keyfold_batch_images", "Images in a forward pass.", buckets=_SIZES, registry=registry)
+        Gauge("keyfold_queue_images", "Images that wait for an answer.", registry=registry).set_function(queued)
+        ProcessCollector(registry=registry)
 
 
 class Service:

@@ -1,4 +1,4 @@
-"""Atomic writes, after which a file is whole or absent, and the folders of the cache."""
+"""Atomic writes, after which a file is whole or absent; safe CSV cells; and the folders of the cache."""
 
 import errno
 import os
@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 
 LOCK = ".keyfold.lock"
 _PARTIAL = ".keyfold-partial-"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _UNSUPPORTED = (errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -116,6 +117,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink()
+
+
+def as_text(cell: object) -> object:
+    """Keep a spreadsheet from running a file or class name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
 def cache_home() -> Path:

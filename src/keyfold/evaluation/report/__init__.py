@@ -121,7 +121,7 @@ class Report(BaseModel):
 
     def save(self, path: PathLike) -> None:
         """Write `report.json` and `report.html` into the folder `path`, in place of an earlier report."""
-        from keyfold.evaluation.report.audit_page import audit_page  # matplotlib is slow to import
+        from keyfold.evaluation.report.html import audit_page  # matplotlib is slow to import
 
         output = ReportFolder(path)
         files = [(JSON, self.model_dump_json(indent=1).encode() + b"\n"), (HTML, audit_page(self).encode())]
