@@ -20,6 +20,7 @@ _MOMENTUM = 0.9
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 4
 _SMALLEST_MATRIX = 16
+_SGD: dict[str, Any] = {"momentum": _MOMENTUM, "dampening": 0, "nesterov": True, "maximize": False, "fused": True}
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
@@ -94,18 +95,7 @@ class Optimiser:
 
     def _sgd(self, weights: list[Tensor], gradients: list[Tensor], decay: float) -> None:
         means: list[Tensor | None] = [self.mean[weight] for weight in weights]
-        sgd(
-            weights,
-            gradients,
-            means,
-            lr=self.rate,  # type: ignore[arg-type]
-            weight_decay=decay,
-            momentum=_MOMENTUM,
-            dampening=0,
-            nesterov=True,
-            maximize=False,
-            fused=True,
-        )
+        sgd(weights, gradients, means, lr=self.rate, weight_decay=decay, **_SGD)  # type: ignore[arg-type]
 
     def _adam(self, weights: list[Tensor], gradients: list[Tensor], decay: float) -> None:
         means, squares, counts = ([held[weight] for weight in weights] for held in (self.mean, self.square, self.count))

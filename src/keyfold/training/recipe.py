@@ -160,14 +160,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(
-            name="robust",
-            layout=Layout(tone=None),
-            examples=Adversarial(),
-            arch="tiled",
-            passes=12,
-            shift=None,
-        ),
+        Recipe(name="robust", layout=Layout(tone=None), examples=Adversarial(), arch="tiled", passes=12, shift=None),
     )
 }
 
