@@ -4,17 +4,22 @@ PEERS ?= .venv-peers
 LOWEST ?= .venv-lowest
 BENCH = $(PEERS)/bin/python -m
 # The benchmarks fetch their data from the Hugging Face hub, unless DATA="--fashion DIR --mnist DIR --cifar DIR".
+# `python -m bench.robust` also takes --flowers DIR.
 DATA ?=
 
 OTHER_PRECISION = import torch; from keyfold.core.shortcuts import has_fast_bfloat16 as on; print(int(not on(torch.device('cpu'))))
 
-.PHONY: demo test test-other-precision test-lowest lint bench gpu gpu-tables
+.PHONY: demo test test-download test-other-precision test-lowest lint bench gpu gpu-tables
 
 demo: .venv/ready
 	$(BIN)/keyfold demo --out demo
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# Fetches 47 MB of published weights.
+test-download: .venv/ready
+	$(BIN)/pytest -q -m download tests/training/test_pretrained.py
 
 # Runs the tests of attacks and audits in the precision that `make test` does not use here.
 test-other-precision: .venv/ready
@@ -68,7 +73,7 @@ $(LOWEST)/ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install -q torch==2.13.0 uv pytest pytest-xdist hypothesis
 	$(LOWEST)/bin/uv pip compile -q pyproject.toml --python $(LOWEST) --resolution lowest-direct --no-deps \
-		--extra serve --extra onnx --extra ray --extra hub --no-emit-package torch > $(LOWEST)/lowest.txt
+		--extra serve --extra onnx --extra ray --no-emit-package torch > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/lowest.txt PyWavelets -e .
 	touch $@
 
@@ -79,5 +84,5 @@ $(PEERS)/ready: pyproject.toml
 	$(PEERS)/bin/pip install -q foolbox pyautoattack adversarial-robustness-toolbox packaging 'setuptools<80' wheel pytest pytest-xdist hypothesis PyWavelets
 	$(PEERS)/bin/pip install -q --no-deps torchattacks adv-lib
 	$(PEERS)/bin/pip install -q --no-build-isolation visdom
-	$(PEERS)/bin/pip install -q -e '.[serve,onnx,hub,timm,transformers]'
+	$(PEERS)/bin/pip install -q -e '.[serve,onnx,timm,transformers]'
 	touch $@

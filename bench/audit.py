@@ -14,11 +14,11 @@ from pyautoattack import AutoAttack
 
 import keyfold as kf
 from bench import jobs
-from bench.common import UNTONED, cached_model, print_table, timed
+from bench.common import UNDEFENDED, UNTONED, cached_model, print_table, timed
 
 # name: data, recipe, network, epochs, L∞ budget, L2 budget
 REPORTED = {
-    "undefended": ("fashion", "plain", "compact", 2, 0.03, 0.5),
+    "undefended": ("fashion", UNDEFENDED, "compact", 2, 0.03, 0.5),
     "KDA with its filter": ("fashion", "kda", "tiny", 3, 0.03, 0.5),
     "robust compact": ("fashion", UNTONED, "compact", 4, 0.1, 1.0),
     "robust Carlini": ("mnist", UNTONED, "carlini-mnist", 2, 0.3, 2.0),
@@ -43,9 +43,11 @@ def prepare(title, options):
     return model, (images / 255).to(options.device), labels.to(options.device)
 
 
-def survive_autoattack(model, images, labels, threat):
-    """Mark the images that the model gets right, both clean and after standard AutoAttack."""
+def survive_autoattack(model, images, labels, threat, parts=4):
+    """Mark the images that the model gets right, both clean and after the first `parts` of standard AutoAttack."""
     peer = AutoAttack(model, norm=threat.name.capitalize(), eps=threat.budget, seed=0, device=images.device)
+    peer.attacks_to_run = peer.attacks_to_run[:parts]
+    peer.apgd_targeted.n_target_classes = peer.fab.n_target_classes = min(9, model(images[:1]).shape[1] - 1)
     found, _ = peer.run_standard_evaluation(images, labels, batch_size=128 if images.is_cpu else len(images))
     return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
 

@@ -10,7 +10,7 @@ import torch
 
 import keyfold as kf
 from bench import jobs
-from bench.common import UNTONED, cached_model, timed, with_peak_memory
+from bench.common import UNDEFENDED, UNTONED, cached_model, timed, with_peak_memory
 
 MASKS = {
     "unmasked": lambda model: model,
@@ -25,7 +25,7 @@ NAMES = [*MASKS, "1000 images", "10000 images"]
 def measure(name, options):
     data, device = kf.load_data(options.fashion), options.device
     if name in MASKS:
-        model = MASKS[name](cached_model(data, "plain", device, arch="tiny", epochs=2))
+        model = MASKS[name](cached_model(data, UNDEFENDED, device, arch="tiny", epochs=2))
         report = kf.audit(model, data.test[: options.images], kf.Linf(0.05), attackers=["white_box"])
         return (
             {"clean": report.clean_accuracy} | report.robust_accuracy | {"findings": [f.kind for f in report.findings]}

@@ -10,13 +10,18 @@ import torch
 import keyfold as kf
 from keyfold.data import Split
 from keyfold.data.decoding import shape_of
+from keyfold.defence import Layout
 from keyfold.models.resumable import trained_once
 from keyfold.training import Adversarial
-from keyfold.training.trainer import plan_training
+from keyfold.training.planning import plan_training
 
-THREATS = {"fashion": "linf:0.1", "mnist": "linf:0.3", "cifar": "linf:8/255"}
+THREATS = {"fashion": "linf:0.1", "mnist": "linf:0.3", "cifar": "linf:8/255", "flowers": "linf:4/255"}
 UNTONED = kf.Recipe(name="robust", examples=Adversarial(step_size=0.5), passes=12, shift=1)
 """Adversarial training of a bare network, as users of any library bring one: the victim of the attacks' benchmarks."""
+UNDEFENDED = kf.Recipe(name="plain")
+"""Ordinary training from scratch with no augmentation, as the undefended victim of those benchmarks."""
+TONED = kf.Recipe(name="robust", layout=Layout(tone=True), examples=Adversarial(), arch="tiled", passes=12, shift=None)
+"""The core of `robust`: no distortions, no tail of larger budgets, and no pretrained start."""
 
 
 def cached_model(data, recipe, device, *, key=None, seed=0, **settings):

@@ -8,7 +8,6 @@ from keyfold.core.losses import LOSSES, log_odds, margin
 from keyfold.core.search import Search
 from keyfold.nets.tiled import tiled
 from keyfold.support.checkpoints import Checkpoints
-from keyfold.threats import parse_threat
 from keyfold.training import Adversarial
 from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Online
@@ -106,6 +105,6 @@ def diversify(model, data, device):
     """Tune a trained model's networks together, with the diversity loss, on a third of the images."""
     recipe = model.recipe.but(epochs=1, learning_rate=0.002)
     run = TrainingRun(recipe, data.train[: len(data.train) // 3], data.val[:0], Checkpoints())
-    threats, device = [parse_threat(threat) for threat in recipe.threats], torch.device(device)
-    objective = Diverse(model, Adversarial(steps=2, warm=False, ramp=0), threats, 0, device)
+    device = torch.device(device)
+    objective = Diverse(model, recipe.but(examples=Adversarial(steps=2, warm=False, ramp=0)), 0, device)
     fit("the diversity", model, objective, run, 0, device)

@@ -13,6 +13,7 @@ def add_options(parser, out):
     parser.add_argument("--fashion", default="fashion-mnist", help="Fashion-MNIST, as keyfold's DATA")
     parser.add_argument("--mnist", default="mnist")
     parser.add_argument("--cifar", default="cifar10")
+    parser.add_argument("--flowers", default="flower_photos", help="the folder of TensorFlow's flower photographs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--processes", type=int, default=1, help="with more than one, times mean nothing")
     parser.add_argument("--out", type=Path, default=Path("bench/.cache") / out, help="results that are here are kept")

@@ -12,7 +12,7 @@ from statistics import fmean, stdev
 
 import keyfold as kf
 from bench import ideas, jobs
-from bench.common import THREATS, cached_model, print_table
+from bench.common import THREATS, TONED, cached_model, print_table
 from keyfold.defence import DWT, Channel, Identity, Layout, Noise, Sampling, Selection, SignFlips
 from keyfold.training import trainer
 
@@ -46,7 +46,7 @@ def build(name, number, data, options):
     key, layout = kf.Key(bytes([number]) * 32), Layout(channels=channels, tone=True)
     settings = {"layout": layout, "threats": THREATS["fashion"], "arch": "tiled-16", "epochs": options.epochs}
     settings |= {"shift": 0, "averaging": 0}
-    trained = cached_model(data, "robust", options.device, key=key, seed=number, **settings)
+    trained = cached_model(data, TONED, options.device, key=key, seed=number, **settings)
     recipe = trained.recipe.but(layout=layout.but(**blocks))
     model = kf.Classifier(recipe, trained.architecture, trained.classes, trained.preprocessing, key).to(options.device)
     model.load_state_dict(trained.state_dict())

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 import keyfold as kf
-from bench.common import noise_data, print_table
+from bench.common import TONED, noise_data, print_table
 from keyfold import defence
 from keyfold.training import objectives
 from keyfold.training.optimiser import Optimiser
@@ -81,7 +81,7 @@ def shares(recipe, shape, count):
 
 
 def main():
-    grey, colour, kda, robust = (1, 28, 28), (3, 32, 32), kf.training.RECIPES["kda"], kf.training.RECIPES["robust"]
+    grey, colour, kda, robust = (1, 28, 28), (3, 32, 32), kf.training.RECIPES["kda"], TONED
     cases = [
         ("robust", robust, grey, 128),
         ("robust", robust, colour, 128),

@@ -9,19 +9,23 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 import keyfold as kf
 from bench import jobs
 from bench.common import THREATS, print_table, timed
+from bench.corruptions import CORRUPTIONS, corrupted
 from keyfold.core.losses import Goal, lead, log_odds
 from keyfold.support.progress import show_progress
 from keyfold.threats import parse_threat
 from keyfold.training import Adversarial
 
 BOTH = ["linf:0.1", "l0:3"]
-EVERY_CHECK = ("every attacker", "AutoAttack", "among the tones")
+GREY_CHECKS = ("white-box", "AutoAttack", "among the tones", "corruptions")
+PLAIN = {"recipe": "plain"}
+MULTIPLES = (1.25, 1.5, 2)
 RESNET18 = {
     "arch": "resnet18-silu",
     "examples": Adversarial(steps=2, step_size=0.5),
@@ -31,20 +35,28 @@ RESNET18 = {
     "shift": 3,
     "flip": True,
     "averaging": 0.1,
+    "crop": 1,
+    "distort": 0,
+    "smoothing": 0,
 }
 LONG = {"examples": Adversarial(steps=2, step_size=0.5, trades=5), "epochs": 44}
 
 # name: data, changes to the recipe, what is measured after training
 RUNS = {
-    "Fashion-MNIST": ("fashion", {}, (*EVERY_CHECK, "the union")),
-    "MNIST": ("mnist", {}, EVERY_CHECK),
-    "CIFAR-10": ("cifar", {}, ("white-box", "among the tones")),
-    "CIFAR-10, long": ("cifar", {"epochs": 38}, ("white-box", "among the tones")),
+    "flowers": ("flowers", {}, ("white-box", "two APGDs", "corruptions")),
+    "flowers, plain": ("flowers", PLAIN, ("corruptions",)),
+    "flowers, 30 minutes": ("flowers", {"minutes": 30}, ("white-box",)),
+    "Fashion-MNIST": ("fashion", {}, (*GREY_CHECKS, "larger budgets", "the union")),
+    "Fashion-MNIST, plain": ("fashion", PLAIN, ("corruptions",)),
+    "MNIST": ("mnist", {}, GREY_CHECKS),
+    "MNIST, plain": ("mnist", PLAIN, ("corruptions",)),
+    "CIFAR-10": ("cifar", {}, ("white-box",)),
+    "CIFAR-10, 30 minutes": ("cifar", {"minutes": 30}, ("white-box",)),
     "500 images": ("fashion", {}, ("white-box",)),
-    "500 images, plain": ("fashion", {"recipe": "plain"}, ("white-box",)),
+    "500 images, plain": ("fashion", PLAIN, ("white-box",)),
     "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
     "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, ("the union",)),
-    "GPU: CIFAR-10": ("cifar", {}, EVERY_CHECK),
+    "GPU: CIFAR-10": ("cifar", {}, ("white-box", "AutoAttack")),
     "GPU: ResNet18": ("cifar", RESNET18, ("white-box",)),
     "GPU: ResNet18, long": ("cifar", RESNET18 | LONG, ("white-box", "AutoAttack")),
 }
@@ -80,11 +92,15 @@ def survive_among_the_tones(model, images, labels, budget, steps=50):
     return still_robust
 
 
+def accuracy(model, images, labels):
+    return float((model.predict(images).labels == labels).float().mean())
+
+
 def measure(name, options):
     run, _, check = name.rpartition(": ")
     source, changes, _ = RUNS[run]
-    data, folder = kf.load_data(getattr(options, source)), options.out.parent / "robust" / re.sub(r"\W+", "-", run)
-    data, threat = few(data) if run.startswith("500") else data, parse_threat(THREATS[source])
+    data, folder = getattr(options, source), options.out.parent / "robust" / re.sub(r"\W+", "-", run)
+    data, threat = few(kf.load_data(data)) if run.startswith("500") else data, parse_threat(THREATS[source])
     if check == "training":
         settings = {"threat": threat, "device": options.device} | changes
         started = time.process_time()
@@ -93,25 +109,37 @@ def measure(name, options):
         kf.save(model, folder, overwrite=True)
         return {"seconds": seconds, "processor": time.process_time() - started}
     model = kf.load(folder, device=options.device).requires_grad_(False)
+    data = kf.load_data(data, preprocessing=model.preprocessing, trained_on=model.trained_on)
     images, labels = (part.to(options.device) for part in data.test[: options.images])
-    if check == "AutoAttack":
+    if check in ("AutoAttack", "two APGDs"):
         from bench.audit import survive_autoattack  # only this check needs the peers
 
-        still_robust, seconds = timed(lambda: survive_autoattack(model, images / 255, labels, threat), options.device)
-        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds}
+        images, labels = images[: options.autoattack], labels[: options.autoattack]
+        peer = partial(survive_autoattack, model, images / 255, labels, threat, 4 if check == "AutoAttack" else 2)
+        still_robust, seconds = timed(peer, options.device)
+        ours = kf.audit(model, (images, labels), attackers=["white_box"]).robust_accuracy["white_box"]
+        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds, "ours on those": ours}
+    if check == "corruptions":
+        return {"all clean": accuracy(model, *data.test)} | {
+            name: accuracy(model, corrupted(data.test.images, name), data.test.labels) for name in CORRUPTIONS
+        }
+    if check == "larger budgets":
+        audit = partial(kf.audit, model, data, limit=options.images, attackers=["white_box"])
+        return {f"×{times}": audit(threat.scaled(times)).robust_accuracy["white_box"] for times in MULTIPLES}
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
     if check == "the union":
         report = kf.audit(model, data, BOTH, limit=options.images, attackers=["white_box"])
         alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
         return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]} | alone
-    report = kf.audit(model, data, limit=options.images, attackers=["white_box"] if check == "white-box" else None)
+    report = kf.audit(model, data, limit=options.images, attackers=["white_box"])
     return {"clean": report.clean_accuracy, "audit, s": report.seconds} | report.robust_accuracy
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--autoattack", type=int, default=100, help="how many of them AutoAttack gets")
     parser.add_argument("--only", default="^(?!GPU)", help="a pattern that 'run: check' must hold")
     jobs.add_options(parser, "robust.jsonl")
     options = parser.parse_args()
@@ -119,7 +147,17 @@ def main():
     for names in ([f"{run}: training" for run in RUNS], [f"{run}: {one}" for run in RUNS for one in RUNS[run][2]]):
         for row in jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options):
             runs[row["name"].rpartition(": ")[0]] |= row
-    figures = ["clean", "without_key", "white_box", *EVERY_CHECK[1:], *BOTH, "the union"]
+    figures = [
+        "clean",
+        "white_box",
+        "AutoAttack",
+        "two APGDs",
+        "among the tones",
+        "ours on those",
+        *(f"×{one}" for one in MULTIPLES),
+        *BOTH,
+        "the union",
+    ]
     lines = [
         [
             run,
@@ -129,6 +167,9 @@ def main():
         for run, row in runs.items()
     ]
     print_table(["run", "training, s", "processor, s", "audit, s", "AutoAttack, s", *figures], lines)
+    columns = ["all clean", *CORRUPTIONS]
+    lines = [[run, *(f"{row[one]:.1%}" for one in columns)] for run, row in runs.items() if "all clean" in row]
+    print_table(["run", *columns], lines)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ import torch
 
 import keyfold as kf
 from bench import jobs
-from bench.common import clock, noise_data, print_table
+from bench.common import TONED, UNDEFENDED, clock, noise_data, print_table
 from keyfold.nets import ARCHITECTURES
-from keyfold.training import RECIPES, Adversarial
+from keyfold.training import Adversarial
 from keyfold.training.optimiser import Optimiser
 
-ROBUST = RECIPES["robust"].but(examples=Adversarial(ramp=0), shift=1)
-KDA = RECIPES["plain"].but(layout=kf.defence.Layout.kda(1))
+ROBUST = TONED.but(examples=Adversarial(ramp=0), shift=1)
+KDA = UNDEFENDED.but(layout=kf.defence.Layout.kda(1))
 WARM_UP, STEPS = 5, 40
 
 # name: recipe, shape, batch

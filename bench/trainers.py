@@ -16,7 +16,7 @@ from art.estimators.classification import PyTorchClassifier
 
 import keyfold as kf
 from bench import jobs
-from bench.common import print_table, timed
+from bench.common import TONED, print_table, timed
 from keyfold.defence.ensemble import Member
 from keyfold.defence.tone import ToneCurve
 from keyfold.nets import architecture_for, build_network
@@ -68,7 +68,7 @@ def art_fast(data, epochs, device):
 
 
 def ours(data, epochs, device):
-    return kf.train(data, "robust", threat=THREAT, epochs=epochs, batch_size=BATCH, device=device)
+    return kf.train(data, TONED, threat=THREAT, epochs=epochs, batch_size=BATCH, device=device)
 
 
 TRAINERS = {"keyfold": ours, "ART fast-is-better-than-free": art_fast, "ART PGD": art_pgd}

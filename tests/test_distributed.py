@@ -20,7 +20,7 @@ from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.errors import DataError, OutputError, SettingError
 from keyfold.support.seeds import derive_seed
 from keyfold.training import Diverse, Examples, trainer
-from keyfold.training.trainer import plan_training
+from keyfold.training.planning import plan_training
 
 CPU = torch.device("cpu")
 

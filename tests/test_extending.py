@@ -90,7 +90,9 @@ def test_a_threat_without_a_suite_gets_no_figure(linear):
 
 def test_training_hardens_against_a_new_threat(brightness, small_data, trained):
     hardened = kf.train(small_data, threat="brightness:0.4", arch="tiny", epochs=3, seed=0, device="cpu")
-    plain, robust = (kf.attack(one, *small_data.test, "brightness:0.4", seed=0) for one in (trained("plain"), hardened))
+    plain, robust = (
+        kf.attack(one, *small_data.test, "brightness:0.4", seed=0) for one in (trained("plain", distort=0), hardened)
+    )
     assert robust.success.float().mean() < plain.success.float().mean() - 0.1
 
 

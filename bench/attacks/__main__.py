@@ -22,7 +22,7 @@ _USUAL_BATCH = 200
 def comparisons(options):
     """Yield the jobs. Ours runs once for each number of images that a peer takes."""
     for model in options.models:
-        usual = [name for name in cases(0, 0) if SETTINGS[model].recipe == "plain" or "pgd" in name]
+        usual = [name for name in cases(0, 0) if SETTINGS[model].recipe.name == "plain" or "pgd" in name]
         for name in options.attacks or usual:
             if name == "memory":
                 continue

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import keyfold as kf
-from bench.common import UNTONED, cached_model, clock
+from bench.common import UNDEFENDED, UNTONED, cached_model, clock
 
 TRAINING_IMAGES = 30_000
 
@@ -25,9 +25,9 @@ class Setting:
 
 
 SETTINGS = {
-    "grey": Setting("fashion", "plain", "carlini-mnist", 2, 0.03, 0.5),
+    "grey": Setting("fashion", UNDEFENDED, "carlini-mnist", 2, 0.03, 0.5),
     "grey-robust": Setting("fashion", UNTONED, "carlini-mnist", 3, 0.1, 1.0),
-    "colour": Setting("cifar", "plain", "compact", 3, 2 / 255, 0.25),
+    "colour": Setting("cifar", UNDEFENDED, "compact", 3, 2 / 255, 0.25),
     "colour-robust": Setting("cifar", UNTONED, "compact", 3, 8 / 255, 0.5),
     "resnet-robust": Setting("cifar", UNTONED, "resnet18", 5, 8 / 255, 0.5),  # for a GPU
 }

@@ -11,7 +11,7 @@ from keyfold.defence import Ensemble, Layout
 from keyfold.defence.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.defence.tone_jumps import ToneJumps
 from keyfold.nets import architecture_for, build_network
-from keyfold.training import RECIPES, recipe_for
+from keyfold.training import recipe_for
 
 
 def bent(curve, seed):
@@ -117,7 +117,7 @@ def test_training_flattens_the_curve_over_the_background(trained):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 30), (4, 65, 64)])
 def test_the_default_network_takes_any_size_and_sees_every_pixel(shape):
-    network = build_network(architecture_for(RECIPES["robust"].arch), shape, 5)
+    network = build_network(architecture_for("tiled"), shape, 5)
     images = torch.rand(4, *shape, requires_grad=True)
     logits = network(images)
     assert logits.shape == (4, 5) and torch.autograd.grad(logits.sum(), images)[0].any(0).all()

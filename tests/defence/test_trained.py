@@ -107,7 +107,7 @@ def test_the_autoencoder_learns_to_remove_noise(small_data):
 
 
 def test_the_command_reaches_every_block(keyfold, few, monkeypatch):
-    monkeypatch.setattr("keyfold.data.load_data", lambda *_, **__: few)
+    monkeypatch.setattr("keyfold.models.training.load_data", lambda *_, **__: few)
     command = "train sample --recipe kda --arch tiny --epochs 1 --filter median --aggregation learned --device cpu"
     command += " --select 2 --fresh --reject 0.1 --noise 0.05 --joint-epochs 1"
     finished = keyfold(

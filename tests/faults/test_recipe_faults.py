@@ -31,7 +31,7 @@ def linear(shape, classes):
 
 
 def quick(data, recipe="plain", **changes):
-    return kf.train(data, recipe, **({"arch": "tiny", "epochs": 2, "seed": 0, "device": "cpu"} | changes))
+    return kf.train(data, recipe, **({"arch": "tiny", "epochs": 2, "seed": 0, "device": "cpu", "distort": 0} | changes))
 
 
 def test_a_head_that_starts_at_zero_is_trained_adversarially(few):

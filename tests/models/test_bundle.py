@@ -15,7 +15,7 @@ from keyfold.models import resumable
 from keyfold.models.bundle import BundleFolder
 from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.errors import BundleError, OutputError, SecretError
-from keyfold.training.trainer import plan_training
+from keyfold.training.planning import plan_training
 
 IMAGES = noise(8)
 PAGE = b"<!DOCTYPE html><html><body>Sign in to download</body></html>"

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keyfold.data import Split
-from keyfold.training import batches
-from keyfold.training.batches import Batch, BatchLoader, PerturbationMemory, augment
+from keyfold.training import Recipe, batches
+from keyfold.training.augmentation import shifted
+from keyfold.training.batches import Batch, BatchLoader, PerturbationMemory
 
 CPU = torch.device("cpu")
 shapes = st.tuples(st.integers(1, 3), st.integers(3, 9), st.integers(3, 9))
@@ -20,7 +21,7 @@ def seeded(seed):
 @given(shapes, st.integers(0, 2), st.booleans())
 def test_an_augmented_image_is_a_crop_of_the_edge_padded_one(shape, shift, flip):
     images = torch.rand(6, *shape, generator=seeded(0))
-    shown, _ = augment(images, shift, flip, seeded(1))
+    shown, _ = shifted(images, shift, flip, seeded(1))
     for image, result in zip(images.numpy(), shown.numpy(), strict=True):
         padded = np.pad(image, ((0, 0), (shift, shift), (shift, shift)), "edge")
         crops = np.lib.stride_tricks.sliding_window_view(padded, shape).reshape(-1, *shape)
@@ -35,9 +36,9 @@ def test_a_stored_perturbation_stays_with_its_pixels_under_another_augmentation(
     images = torch.zeros(5, planes, height + 4, width + 4)
     images[..., 2:-2, 2:-2] = torch.rand(5, *shape, generator=seeded(0))
     memory, rows = PerturbationMemory(5, images.shape[1:], CPU), torch.arange(5)
-    first, places = augment(images, shift, flip, seeded(1))
+    first, places = shifted(images, shift, flip, seeded(1))
     memory.store(Batch(first, rows, rows, places), first * 0.1)
-    second, places = augment(images, shift, flip, seeded(2))
+    second, places = shifted(images, shift, flip, seeded(2))
     torch.testing.assert_close(
         memory.recall(Batch(second, rows, rows, places)), second * 0.1, atol=0.1 / 254, rtol=1e-4
     )
@@ -56,7 +57,7 @@ def test_the_memory_is_one_byte_a_value_and_bounded(monkeypatch):
 @pytest.mark.parametrize("count", [32, 37])
 def test_an_epoch_shows_no_image_twice_and_keeps_its_label(count):
     numbers = torch.arange(count)
-    loader = BatchLoader(Split(numbers.to(torch.uint8).view(-1, 1, 1, 1), numbers), 8, 0, False, CPU)
+    loader = BatchLoader(Split(numbers.to(torch.uint8).view(-1, 1, 1, 1), numbers), Recipe(batch_size=8), CPU)
     served = list(loader.epoch(seeded(0)))
     labels = torch.cat([batch.labels for batch in served])
     assert len(labels.unique()) == len(labels) == 32

@@ -28,6 +28,9 @@ def few(small_data):
     return replace(small_data, train=small_data.train[:128], val=small_data.val[:32])
 
 
+ONE_BUDGET = {"distort": 0, "examples": Adversarial()}
+
+
 def quick(data, recipe="plain", **changes):
     return kf.train(data, recipe, **({"arch": "tiny", "epochs": 1, "device": "cpu"} | changes))
 
@@ -99,7 +102,7 @@ def test_a_users_module_is_copied_gets_a_new_head_and_may_call_view(few):
 def test_training_examples_use_the_budget_and_stay_inside_it(few, monkeypatch, threats):
     seen, loss = [], objectives.Online.loss
     monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
-    quick(few, "robust", threat=threats, epochs=2, batch_size=24, strength=1)
+    quick(few, "robust", threat=threats, epochs=2, batch_size=24, **ONE_BUDGET)
     for threat, changes in zip(map(parse_threat, threats), seen[-1].chunk(len(threats)), strict=True):
         assert threat.radius * 0.6 < threat.size(changes).max() <= threat.radius * 1.0001
 
@@ -107,11 +110,11 @@ def test_training_examples_use_the_budget_and_stay_inside_it(few, monkeypatch, t
 def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
     held_out, snapshots, hardened = iter([0.6, 0.05, 0.1]), [], []
 
-    def scripted(model, _, __, steps):
-        if steps < 10:
-            return 0.0
+    def scripted(model, *call):
+        if call[-1] < 10:
+            return 0.8, 0.0
         snapshots.append(weights(model.members[0]))
-        return next(held_out)
+        return 0.8, next(held_out)
 
     monkeypatch.setattr(loop, "held_out_accuracy", scripted)
     monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
@@ -123,10 +126,18 @@ def test_a_collapse_is_undone_and_the_attack_grows_stronger(few, monkeypatch):
     assert torch.equal(weights(model.members[0]), snapshots[0]), "the last epoch was clearly worse than the first"
 
 
+def test_clean_accuracy_does_not_hide_a_collapse(few, monkeypatch):
+    figures, hardened = iter([(0.55, 0.3), (0.95, 0.0), (0.5, 0.32)]), []
+    monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: next(figures) if call[-1] == 10 else (0, 0))
+    monkeypatch.setattr(objectives.Online, "add_attack_steps", lambda self: hardened.append(self))
+    quick(few, "robust", epochs=3, allow_chance=True)
+    assert len(hardened) == 1
+
+
 @pytest.mark.parametrize(("short", "ramp", "added"), [(0.9, 0.15, 2), (0.25, 0.15, 0), (0.9, 0.5, 1)])
 def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeypatch, short, ramp, added):
     hardened = []
-    monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: short if call[3] < 10 else 0.2)
+    monkeypatch.setattr(loop, "held_out_accuracy", lambda *call: (0.9, short if call[-1] < 10 else 0.2))
     monkeypatch.setattr(loop, "_STEPS_BETWEEN_CHECKS", 1)
     monkeypatch.setattr(objectives.Online, "add_attack_steps", lambda self: hardened.append(self))
     quick(few, "robust", epochs=3, examples=Adversarial(ramp=ramp))
@@ -137,7 +148,7 @@ def test_the_attack_grows_stronger_if_only_a_short_one_is_withstood(few, monkeyp
 def test_strength_attacks_fewer_images_or_scales_the_budget(few, monkeypatch, strength, attacked, budget):
     seen, loss = [], objectives.Online.loss
     monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
-    quick(few, "robust", threat="linf:0.1", batch_size=24, strength=strength)
+    quick(few, "robust", threat="linf:0.1", batch_size=24, strength=strength, **ONE_BUDGET)
     sizes = kf.Linf().size(seen[-1])
     assert sizes[sizes > 0].tolist() == pytest.approx([budget] * attacked, abs=1e-6)
 

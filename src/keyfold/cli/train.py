@@ -28,17 +28,22 @@ def train(
     ] = None,
     arch: Annotated[
         str | None,
-        Option(help="tiled, tiled-64, compact, resnet18 and more; timm:NAME, hf:NAME or file.py:factory."),
+        Option(help="By default chosen from the data. tiled, resnet18 and more; timm:NAME, hf:NAME, file.py:factory."),
     ] = None,
+    pretrained: Annotated[
+        bool | None, Option(help="Start from ImageNet weights, which are downloaded once. On for photographs.")
+    ] = None,
+    minutes: Annotated[float | None, Option(help="Train for as many epochs as fit into this time.")] = None,
+    log: Annotated[Path | None, Option(metavar="FILE.csv", help="Write each epoch's loss and accuracies here.")] = None,
     epochs: Annotated[
         int | None, Option(min=1, help="By default it follows the recipe and the size of the data.")
     ] = None,
     tone: Annotated[
         bool | None,
-        Option(help="Learn a tone curve: more robust within the budget, less beyond it. On in robust, except in L2."),
+        Option(help="Learn a tone curve. On in robust when it trains from scratch, except in L2."),
     ] = None,
     settings: Annotated[
-        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any field of the recipe, such as flip=true.")
+        list[str] | None, Option("--set", metavar="FIELD=VALUE", help="Any field of the recipe, such as distort=0.")
     ] = None,
     size: options.Size = None,
     key: options.KeyFile = None,
@@ -85,24 +90,39 @@ def train(
     from keyfold.models.training import open_plan
     from keyfold.support.devices import choose_device
     from keyfold.training import recipe_for
+    from keyfold.training.history import EpochLog
 
     require(channels is None or channels > 0, f"--channels must be 1 or more, not {channels}")
     chosen = recipe_for(recipe, threats=threats, strength=strength, epochs=epochs, joint_epochs=joint_epochs, tone=tone)
+    chosen = recipe_for(chosen, pretrained=pretrained)
     layout = with_blocks(chosen.layout, **options.given_for(with_blocks, context))
     chosen = with_examples(chosen.but(layout=layout), examples, local).but(**settings_in(",".join(settings or ())))
     where, secret = choose_device(device), key and kf.Key.load(key)
     check_destination(out, overwrite=overwrite)
     outputs = [out, key_path(out)] if chosen.layout.keyed and not key else [out]
+    if log:
+        clash = any(log.resolve().is_relative_to(output.resolve()) for output in outputs)
+        require(not clash, f"the folder {out} holds the model alone: put the log beside it")
+        outputs.append(log)
     check_outside(outputs, [data, weights, key])
+    on_epoch = EpochLog(log) if log else None
     with kf.show_progress(), kf.cluster(ray, device):
-        plan = open_plan(data, chosen, arch, size=size, weights=weights, mean=mean, std=std)
+        plan = open_plan(
+            data, chosen, arch, size=size, weights=weights, mean=mean, std=std, device=where, minutes=minutes
+        )
         check_outside_images(outputs, data, plan.data)
         if not threats:
             note(f"No --threat was given, so it is {chosen.threats[0]}.")
-        count, settled = len(plan.data.train), plan.recipe
-        note(f"Training '{settled.name}' with {settled.arch} on {count:,} images for {settled.epochs} epochs.")
         model = train_plan(
-            plan, out=out, key=secret, seed=seed, device=where, overwrite=overwrite, allow_chance=allow_chance
+            plan,
+            out=out,
+            key=secret,
+            seed=seed,
+            device=where,
+            minutes=minutes,
+            on_epoch=on_epoch,
+            overwrite=overwrite,
+            allow_chance=allow_chance,
         )
     print(f"Saved the model in {out}.")
     if len(val := plan.data.val):

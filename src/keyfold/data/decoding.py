@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from statistics import median_low
 from typing import NamedTuple
@@ -91,8 +92,22 @@ class _Survey:
         warnings.warn(message, stacklevel=2)
 
 
-def resized(preprocessing: Preprocessing, size: tuple[int, int] | None) -> Preprocessing:
+@dataclass(frozen=True)
+class AtMost:
+    """As a size, it shrinks grey or colour images whose shorter side is longer than `side`, and keeps their shape."""
+
+    side: int
+
+
+Size = tuple[int, int] | AtMost | None
+
+
+def resized(preprocessing: Preprocessing, size: Size) -> Preprocessing:
     """Return `preprocessing` with a height and width of `size`, if one is given."""
+    if isinstance(size, AtMost):
+        channels, height, width = preprocessing.shape
+        scale = min(1, size.side / min(height, width)) if channels in (1, 3) else 1
+        size = round(height * scale), round(width * scale)
     return preprocessing.model_copy(update={"height": size[0], "width": size[1]}) if size else preprocessing
 
 
@@ -152,7 +167,7 @@ def _decode_for(files: Encoded, preprocessing: Preprocessing) -> Decoded:
     return decoded
 
 
-def _decode_new(files: Encoded, size: tuple[int, int] | None) -> Decoded:
+def _decode_new(files: Encoded, size: Size) -> Decoded:
     """Infer the preprocessing that suits `files`, and decode them with it."""
     cache = Cache(files) if files.origin and files.count > _FIRST_FILES else None
     if cache and (inferred := cache.inferred()) and inferred.strict:  # Earlier releases inferred no scale.
@@ -173,14 +188,14 @@ def _decode_new(files: Encoded, size: tuple[int, int] | None) -> Decoded:
         if decoded and cache:
             cache.discard(decoded.preprocessing)
         decoded = _decode(files, wanted, _Survey())
-    if not size and any(shape[1:] != wanted.shape[1:] for shape in survey.shapes):
+    if not isinstance(size, tuple) and any(shape[1:] != wanted.shape[1:] for shape in survey.shapes):
         note(f"Images are resized and cropped to {shape_text(wanted.shape[1:])}; give a size to change that.")
     if cache:
         cache.remember(inferred)
     return decoded
 
 
-def decode_files(files: Encoded, preprocessing: Preprocessing | None, size: tuple[int, int] | None = None) -> Decoded:
+def decode_files(files: Encoded, preprocessing: Preprocessing | None, size: Size = None) -> Decoded:
     """Decode all `files`, or name the bad ones. Without `preprocessing`, infer it. `size` replaces its H×W."""
     decoded = _decode_for(files, resized(preprocessing, size)) if preprocessing else _decode_new(files, size)
     if (value_range := decoded.preprocessing.value_range) and not (preprocessing and preprocessing.value_range):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from keyfold.data.classes import is_index, resolve
 from keyfold.data.dataset import Data, Split, well_mixed
-from keyfold.data.decoding import DEFAULT_SIDE, decode_files, fit_arrays, resized, shape_of
+from keyfold.data.decoding import DEFAULT_SIDE, AtMost, Size, decode_files, fit_arrays, resized, shape_of
 from keyfold.data.preprocessing import MAX_SIDE, Preprocessing
 from keyfold.data.readers.folders import find_images
 from keyfold.data.readers.locate import read_named
@@ -32,7 +32,7 @@ _RARE = 1 / 1000
 def load_data(
     source: Any,
     *,
-    size: int | tuple[int, int] | None = None,
+    size: int | Size = None,
     preprocessing: Preprocessing | None = None,
     classes: Sequence[str] | None = None,
     trained_on: Tensor | None = None,
@@ -85,9 +85,9 @@ def read_images(
     return list(map(Path, files)), decode_files(Encoded.from_paths(files), preprocessing, sides).images
 
 
-def _check_size(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
+def _check_size(size: Any) -> Size:
+    if size is None or isinstance(size, AtMost):
+        return size
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     require(
         len(sides) == 2 and all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides),
@@ -99,7 +99,7 @@ def _check_size(size: Any) -> tuple[int, int] | None:
 
 def _load(
     given: Any,
-    size: tuple[int, int] | None,
+    size: Size,
     preprocessing: Preprocessing | None,
     classes: Sequence[str] | None,
     trained_on: Tensor | None,
@@ -197,7 +197,7 @@ def _check_shape(images: Tensor, preprocessing: Preprocessing) -> None:
 
 def _adapt(
     data: Data,
-    size: tuple[int, int] | None,
+    size: Size,
     preprocessing: Preprocessing | None,
     classes: Sequence[str] | None,
     trained_on: Tensor | None,

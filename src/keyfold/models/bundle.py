@@ -29,8 +29,8 @@ from keyfold.support.output_folders import RECORD, OutputFolder, file_digest
 from keyfold.support.seeds import fork_rng
 from keyfold.training import Classifier
 from keyfold.training.classifier import network_for
+from keyfold.training.planning import Arch
 from keyfold.training.starting_weights import UNKNOWN, starting_weights
-from keyfold.training.trainer import Arch
 
 _HEADER_BYTES_PER_TENSOR = 256  # An upper bound on a tensor's entry in a safetensors header, apart from its name.
 

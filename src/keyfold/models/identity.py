@@ -10,7 +10,8 @@ from keyfold.defence import Custom
 from keyfold.nets import build_network
 from keyfold.support.images import to_float
 from keyfold.support.seeds import fork_rng
-from keyfold.training.trainer import Plan
+from keyfold.training.batches import apply_transform
+from keyfold.training.planning import Plan
 
 
 def digest_of(*parts: object) -> str:
@@ -37,4 +38,7 @@ def plan_digest(plan: Plan, device: torch.device) -> str:
             parts += [network, network(probe).half()]
         if isinstance(layout.filter, Custom):
             parts.append(layout.filter.build(data.preprocessing.shape)(probe.to(device)))
+        if plan.recipe.transform:
+            # Many draws, since a random transform may seldom do anything.
+            parts += [digest_of(apply_transform(plan.recipe.transform, probe)) for _ in range(64)]
     return digest_of(*parts, data.preprocessing)

@@ -21,7 +21,10 @@ from keyfold.support.progress import note
 from keyfold.support.seeds import fresh_seed
 from keyfold.training import Classifier
 from keyfold.training.chance import check_learned
-from keyfold.training.trainer import Plan, run_training
+from keyfold.training.history import OnEpoch, reporting_epochs
+from keyfold.training.planning import Plan
+from keyfold.training.schedule import scheduled
+from keyfold.training.trainer import run_training
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -39,6 +42,8 @@ def train_plan(
     device: Device = None,
     overwrite: bool = False,
     allow_chance: bool = False,
+    minutes: float | None = None,
+    on_epoch: OnEpoch | None = None,
 ) -> Classifier:
     """Train `plan`, and save it as a bundle at `out` if that is given. `kf.train` and the command both end here.
 
@@ -53,14 +58,17 @@ def train_plan(
     with BundleFolder(bundle).locked(private=True) if bundle else nullcontext():
         if generated := secret is None and plan.recipe.layout.keyed:
             secret = _key_beside(bundle or home) if home else Key.generate()
-        work = home / digest_of(plan_digest(plan, where), secret and secret.check, seed, where.type) if home else None
+        settings = secret and secret.check, seed, where.type, minutes
+        work = home / digest_of(plan_digest(plan, where), *settings) if home else None
         saved = Checkpoints(work)
         if bundle:
             # A run that was cut off while saving may find its own model there.
             check_vacant(bundle, overwrite=overwrite or saved.read("saving") is not None)
         if home and work and any(home.glob("*")) and not work.exists():
             note("The data, settings or key differ from those of the interrupted run, so training starts afresh.")
-        model = run_training(plan, secret, _run_seed(saved, seed), where, saved)
+        plan = scheduled(plan, where, minutes, saved)
+        with reporting_epochs(on_epoch):
+            model = run_training(plan, secret, _run_seed(saved, seed), where, saved)
         model.seeded, model.generated_key = seed is not None, secret if generated else None
         try:
             if not allow_chance:

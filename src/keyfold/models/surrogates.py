@@ -18,11 +18,12 @@ from keyfold.support.progress import note
 from keyfold.support.seeds import derive_seed
 from keyfold.threats import Threat
 from keyfold.training import Adversarial, Classifier, Clean, Recipe
+from keyfold.training.planning import Plan, plan_training
 from keyfold.training.recipe import usual_shift
-from keyfold.training.trainer import Plan, plan_training
 
 # The recipe of surrogates for a model that has none. It has no tone curve, since such models have none either.
 _DEFAULT_RECIPE = Recipe(name="robust", examples=Adversarial(step_size=0.5))
+_PLAIN = Recipe(name="plain")  # No augmentation, so that a short run learns much.
 _ACCURACY_IMAGES = 256  # Test images on which surrogates are compared with the model.
 _MIN_ACCURACY_RATIO = 0.7  # The best surrogate needs this share of the model's accuracy above chance.
 
@@ -77,12 +78,12 @@ def train_surrogates(
     """Train at least `networks` by the model's recipe, or a robust one if it has none, and half as many plain ones."""
     if isinstance(model, Classifier):
         same = plan_training(data, model.recipe, arch=model.architecture)
-        plain = plan_training(data, "plain", arch=model.architecture)
+        plain = plan_training(data, _PLAIN, arch=model.architecture, pretrained=model.recipe.pretrained, device=device)
         epochs = min(same.recipe.epochs or 1, plain.recipe.epochs or 1)
         plain = plan_training(data, plain.recipe, arch=model.architecture, epochs=epochs)
     else:
         same = plan_training(data, _DEFAULT_RECIPE, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
-        plain = plan_training(data, "plain")
+        plain = plan_training(data, _PLAIN)
     layout = same.recipe.layout
     same_count = math.ceil(networks / len(layout.members))
     undefended = isinstance(same.recipe.examples, Clean) and layout == plain.recipe.layout

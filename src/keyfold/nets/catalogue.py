@@ -14,6 +14,7 @@ from keyfold.core.oracle import SAMPLE, open_oracle
 from keyfold.nets.classic import POOL, resnet18, stack
 from keyfold.nets.compact import compact
 from keyfold.nets.heads import fit_head
+from keyfold.nets.imagenet import IMAGENET_STAGES, imagenet_resnet
 from keyfold.nets.layers import Shape
 from keyfold.nets.tiled import tiled
 from keyfold.support.errors import ModelError, SettingError, no_such
@@ -43,6 +44,7 @@ ARCHITECTURES: dict[str, Factory] = {
     "vgg16": partial(stack, widths=_vgg(3), dense=(), batch_norm=True),
     "resnet18": resnet18,
     "resnet18-silu": partial(resnet18, activation=nn.SiLU),
+    **{name: partial(imagenet_resnet, stages=stages) for name, stages in IMAGENET_STAGES.items()},
 }
 
 

@@ -55,15 +55,20 @@ class _Residual(nn.Module):
         return joined
 
 
-def resnet18(shape: Shape, classes: int, *, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
-    """ResNet18 (He et al., 2016), with the 3×3 stem that is usual for images of up to 64 pixels a side."""
-    small = max(shape[1:]) <= 64
-    stem = normed_conv(shape[0], 64) if small else [*normed_conv(shape[0], 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
+def residual_blocks(activation: type[nn.Module], stages: int = 4) -> list[nn.Module]:
+    """Return two blocks for each of the first `stages` of ResNet18."""
     blocks: list[nn.Module] = []
-    for inputs, outputs in ((64, 64), (64, 128), (128, 256), (256, 512)):
+    for inputs, outputs in ((64, 64), (64, 128), (128, 256), (256, 512))[:stages]:
         blocks += [
             _Residual(inputs, outputs, outputs // inputs, activation),
             _Residual(outputs, outputs, 1, activation),
         ]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)]
+    return blocks
+
+
+def resnet18(shape: Shape, classes: int, *, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
+    """ResNet18 (He et al., 2016), with the 3×3 stem that is usual for images of up to 64 pixels a side."""
+    small = max(shape[1:]) <= 64
+    stem = normed_conv(shape[0], 64) if small else [*normed_conv(shape[0], 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
+    blocks, head = residual_blocks(activation), [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)]
     return nn.Sequential(Centre(), *stem, activation(), *blocks, *head)

@@ -1,20 +1,10 @@
 """The `robust` recipe's networks, which are built to make the gradient of the input cheap."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keyfold.nets.layers import Centre, Shape
+from keyfold.nets.layers import Centre, Shape, Tiles
 
 _LARGEST_MAP = 4  # The longest side of the feature map that the dense head takes.
-
-
-class _Tiles(nn.Module):
-    """Moves each 2×2 tile into channels. A strided convolution would do, but its backward pass is far slower."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[2:]
-        tiles: Tensor = F.pad(images, (0, width % 2, 0, height % 2)).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
-        return tiles.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
 
 
 class _Flatten(nn.Module):
@@ -30,7 +20,7 @@ def tiled(shape: Shape, classes: int, *, width: int | None = None) -> nn.Module:
     By default grey images get a `width` of 16, past which they gain little, and others 32.
     """
     width = width or (16 if shape[0] == 1 else 32)
-    layers: list[nn.Module] = [Centre(), _Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.Hardswish()]
+    layers: list[nn.Module] = [Centre(), Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.Hardswish()]
     channels, height, across, stage = width, -(-shape[1] // 2), -(-shape[2] // 2), 0
     while stage < 2 or max(height, across) > _LARGEST_MAP:
         wider = min(2 * channels, 4 * width)

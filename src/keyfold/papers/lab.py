@@ -31,7 +31,7 @@ from keyfold.training import Classifier, Diverse, Recipe
 from keyfold.training.diverse import diverse_examples
 from keyfold.training.loop import TrainingRun, fit
 from keyfold.training.objectives import Stored
-from keyfold.training.trainer import plan_training
+from keyfold.training.planning import plan_training
 
 _CPU_SHARD = 128  # Images attacked between two checkpoints on the CPU.
 _BATCH = 250  # Images in a forward pass.

@@ -40,3 +40,8 @@ def note(message: str) -> None:
     """Tell the user something that is not a result."""
     if display := _display.get():
         display.console.print(message, soft_wrap=True)
+
+
+def notes_are_shown() -> bool:
+    """Tell whether `note` reaches the user, so that work which only feeds a note can be skipped."""
+    return _display.get() is not None

@@ -1,7 +1,7 @@
 """Shuffled, augmented batches, and a memory of each image's perturbation that follows the augmentation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,13 @@ from torch import Tensor
 
 from keyfold.data import Split
 from keyfold.nets import Shape
+from keyfold.nets.heads import blaming
 from keyfold.support.devices import gpu_bytes
-from keyfold.support.images import per_image, to_float
+from keyfold.support.errors import DataError
+from keyfold.support.images import check_images, per_image, shape_text, to_float
 from keyfold.threats.norm import TINY
+from keyfold.training.augmentation import cropped, distorted, gather_pixels, shifted
+from keyfold.training.recipe import Recipe
 
 _SHARE_OF_GPU = 0.25
 _MOST_REMEMBERED = 1 << 30
@@ -34,47 +38,52 @@ class Batch:
         return Batch(self.images[part], self.labels[part], self.rows[part], places)
 
 
-def _gather(images: Tensor, places: Tensor) -> Tensor:
-    return images.flatten(2).gather(2, places.expand(-1, images.shape[1], -1)).view(images.shape)
-
-
-def augment(images: Tensor, shift: int, flip: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Shift and mirror each image at random. Return the images, with their edges extended, and `Batch.places`."""
-    count, _, height, width = images.shape
-    moves = torch.randint(-shift, shift + 1, (2, count, 1), generator=generator, device=images.device)
-    down = torch.arange(height, device=images.device) + moves[0]
-    across = torch.arange(width, device=images.device) + moves[1]
-    if flip:
-        mirrored = torch.rand(count, 1, generator=generator, device=images.device) < 0.5
-        across = torch.where(mirrored, across.flip(1), across)
-
-    def flat(rows: Tensor, columns: Tensor) -> Tensor:
-        return (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1)
-
-    # Places wrap around where the image is extended, so that they can be undone.
-    shown = _gather(images, flat(down.clamp(0, height - 1), across.clamp(0, width - 1)))
-    return shown, flat(down % height, across % width)
-
-
 class BatchLoader:
-    """Serves a split as batches on `device`. Only a batch at a time is ever held as floats."""
+    """Serves a split as batches on `device`, augmented as a settled `recipe` says. Only a batch is held as floats."""
 
-    def __init__(self, split: Split, size: int, shift: int, flip: bool, device: torch.device) -> None:
-        self.size, self.shift, self.flip, self.device = size, shift, flip, device
+    def __init__(self, split: Split, recipe: Recipe, device: torch.device) -> None:
+        assert recipe.batch_size
+        self.recipe, self.size, self.device = recipe, recipe.batch_size, device
         fits = device.type == "cpu" or split.images.nbytes <= _SHARE_OF_GPU * gpu_bytes(device)
         self.images = split.images.to(device) if fits else split.images
         self.labels = split.labels.to(device)
-        self.steps = len(split) // size
+        self.steps = len(split) // self.size
 
     def epoch(self, generator: torch.Generator) -> Iterator[Batch]:
         """Yield `steps` batches of equal size. The few images left over are others in each epoch."""
         order = torch.randperm(len(self.labels), generator=generator, device=self.device)
         order = order[: self.steps * self.size].view(self.steps, self.size)
         for rows, stored in zip(order, order.to(self.images.device), strict=True):
-            images, places = to_float(self.images[stored].to(self.device, non_blocking=True)), None
-            if self.shift or self.flip:
-                images, places = augment(images, self.shift, self.flip, generator)
+            images, places = self._augmented(
+                to_float(self.images[stored].to(self.device, non_blocking=True)), generator
+            )
             yield Batch(images, self.labels[rows], rows, places)
+
+    def _augmented(self, images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+        recipe, places = self.recipe, None
+        if recipe.transform:
+            images = apply_transform(recipe.transform, images)
+        if recipe.crop and recipe.crop < 1:
+            images = cropped(images, recipe.crop, generator)
+        if recipe.shift or recipe.flip:
+            images, places = shifted(images, recipe.shift or 0, bool(recipe.flip), generator)
+        if count := distorted_count(recipe):
+            images = torch.cat([images[:-count], distorted(images[-count:], generator)])
+        return images, places
+
+
+def distorted_count(recipe: Recipe) -> int:
+    """Return how many images at the end of each batch are distorted."""
+    return int(recipe.distort * (recipe.batch_size or 0))
+
+
+def apply_transform(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """Apply a user's transform to each image alone, so that each gets its own random draw."""
+    with blaming("the transform fails on an image of floats, C×H×W"):
+        changed = torch.stack([transform(image.clone()) for image in images])
+    if changed.shape != images.shape:
+        raise DataError(f"the transform must keep the shape {shape_text(images.shape[1:])}, and the range [0, 1]")
+    return to_float(check_images(changed)).to(images.device)
 
 
 class PerturbationMemory:
@@ -88,7 +97,7 @@ class PerturbationMemory:
     def recall(self, batch: Batch) -> Tensor:
         """Return the batch's N×C×H×W perturbations, shifted and mirrored as its images are."""
         slots = batch.rows % len(self.codes)
-        codes = self.codes[slots] if batch.places is None else _gather(self.codes[slots], batch.places)
+        codes = self.codes[slots] if batch.places is None else gather_pixels(self.codes[slots], batch.places)
         return codes * per_image(self.scales[slots], codes)
 
     def store(self, batch: Batch, change: Tensor) -> None:

@@ -11,7 +11,8 @@ from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model, Response
 from keyfold.data import Preprocessing
 from keyfold.defence import Ensemble, Key, Layout
-from keyfold.nets import Architecture, Shape, architecture_for, build_network
+from keyfold.nets import Architecture, Shape, architecture_for, build_network, imagenet
+from keyfold.support.errors import ModelError
 from keyfold.support.images import check_images, to_float
 from keyfold.support.seeds import fork_rng, fresh_seed
 from keyfold.training.recipe import Recipe
@@ -91,6 +92,11 @@ class Classifier(Ensemble):
 
     def missing_start(self) -> str | None:
         """Say why surrogates cannot start from the weights that this model started from, or return `None`."""
+        if self.recipe.pretrained:
+            try:
+                imagenet.published_weights()
+            except ModelError:
+                return f"the model started from {imagenet.SOURCE}, which cannot be had from the Hugging Face hub"
         if self.starting_weights in (None, UNKNOWN) or self.starting_weights == starting_weights(self.architecture):
             return None
         if self.starting_weights == PUBLISHED:

@@ -19,12 +19,14 @@ from keyfold.defence import Ensemble
 from keyfold.defence.tone import THROUGH_THE_CURVE
 from keyfold.support.errors import ModelError
 from keyfold.support.seeds import generator_for
-from keyfold.threats import Norm, Threat
-from keyfold.training.batches import Batch, PerturbationMemory
-from keyfold.training.recipe import Adversarial
+from keyfold.threats import Norm, Threat, parse_threat
+from keyfold.training.batches import Batch, PerturbationMemory, distorted_count
+from keyfold.training.recipe import Adversarial, Recipe
 
 # One step cannot both choose pixels and correct the choice.
 _SPARSE_STEPS = 2
+# The tail reaches this many budgets, unless pixels would then change so much that classes overlap.
+_LONGEST_TAIL, _LARGEST_CHANGE = 2.0, 0.35
 _TRADES_NOISE = 0.001  # The deviation of the random start in the TRADES paper.
 
 
@@ -46,8 +48,8 @@ class Objective:
     ramp = 0.0
     """The share of the run over which the budget grows from 0."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, smoothing: float = 0.0) -> None:
+        self.model, self.smoothing = model, smoothing
 
     def examples(self, batch: Batch, state: StepState) -> Tensor:
         """Return the images to show the model for this batch."""
@@ -55,7 +57,7 @@ class Objective:
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
         """Return the number to minimise."""
-        return F.cross_entropy(self.model(examples), batch.labels)
+        return F.cross_entropy(self.model(examples), batch.labels, label_smoothing=self.smoothing)
 
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint must hold."""
@@ -102,7 +104,22 @@ def _divergence(logits: Tensor, clean: Goal) -> Tensor:
     return F.kl_div(logits.log_softmax(1), clean.labels, reduction="none", log_target=True).sum(1)
 
 
-class _TradesSearch(Search):
+class _TrainingSearch(Search):
+    """Stretches each image's change by its `stretch`, if there is one: a larger budget in the same pass."""
+
+    stretch: Tensor | None = None
+
+    def _stretched(self, points: Tensor) -> Tensor:
+        return points if self.stretch is None else self.images.lerp(points, self.stretch).clamp_(0, 1)
+
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
+        return super().gradient(self._stretched(points), loss, aim, offer=offer)
+
+    def conclude(self, points: Tensor) -> None:
+        super().conclude(self._stretched(points))
+
+
+class _TradesSearch(_TrainingSearch):
     """Makes an attack climb the KL divergence from the clean prediction, as TRADES (Zhang et al., 2019) does."""
 
     @cached_property
@@ -120,18 +137,13 @@ class Online(Objective):
     at a smaller budget would not do: a tone curve that is fitted to it gives no robustness at the full one.
     """
 
-    def __init__(
-        self,
-        model: Ensemble,
-        settings: Adversarial,
-        threats: Sequence[Threat],
-        count: int,
-        device: torch.device,
-        strength: float = 1.0,
-    ) -> None:
-        super().__init__(model)
-        self.settings, self.ramp, self.attacked = settings, settings.ramp, min(strength, 1)
-        self.threats = [threat.scaled(max(strength, 1)) for threat in threats]
+    def __init__(self, model: Ensemble, recipe: Recipe, count: int, device: torch.device) -> None:
+        super().__init__(model, recipe.smoothing)
+        settings = recipe.examples
+        assert isinstance(settings, Adversarial) and recipe.batch_size
+        self.settings, self.ramp = settings, settings.ramp
+        self.attacked = math.ceil(min(recipe.strength, 1) * (recipe.batch_size - distorted_count(recipe)))
+        self.threats = threats = [parse_threat(threat).scaled(max(recipe.strength, 1)) for threat in recipe.threats]
         self.oracle = Oracle(model, device)
         # A head that starts at zero passes no gradient until its first update, so it is probed with other weights.
         zeros = [weight.data for weight in model.parameters() if weight.ndim > 1 and not weight.any()]
@@ -151,10 +163,10 @@ class Online(Objective):
             for threat in threats
         ]
         self.steps = torch.tensor(settings.steps)
-        self.search_type = _TradesSearch if settings.trades else Search
+        self.search_type = _TradesSearch if settings.trades else _TrainingSearch
 
     def examples(self, batch: Batch, state: StepState) -> Tensor:
-        count = math.ceil(self.attacked * len(batch.labels))
+        count = self.attacked
         rows = self._deal(count, state.generator)
         jobs = zip(rows.clamp(max=count - 1), self.threats, self.memories, strict=True)
         made = torch.cat(
@@ -187,13 +199,23 @@ class Online(Objective):
         search = self.search_type(
             self.oracle, batch.images, Goal(batch.labels), threat, state.generator, stop_early=False, start=start
         )
+        search.stretch = stretch = self._stretch(batch, threat, state)
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
         size = None if threat.sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
         PGD(max(steps, _SPARSE_STEPS * threat.sparse), size).run(search)
         if memory:
-            memory.store(batch, (search.best - batch.images) / unit)
+            memory.store(batch, (search.best - batch.images) / (unit if stretch is None else unit * stretch))
         return threat.render(batch.images, search.best)
+
+    def _stretch(self, batch: Batch, threat: Threat, state: StepState) -> Tensor | None:
+        """Return by how much each image's budget is multiplied: 1, or for the share `tail` up to `_LONGEST_TAIL`."""
+        if not self.settings.tail or threat.sparse or not isinstance(threat, Norm):
+            return None
+        change = threat.typical_change(batch.images.shape[1:]) / state.share
+        most = max(1, min(_LONGEST_TAIL, _LARGEST_CHANGE / change))
+        draw = torch.rand(len(batch.labels), 1, 1, 1, generator=state.generator, device=batch.images.device)
+        return 1 + (most - 1) * (1 - draw / self.settings.tail).clamp_min(0)
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
         if not self.settings.trades:

@@ -1,9 +1,11 @@
 """A recipe is data: a layout of blocks, a source of examples, and how to optimise."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
+from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.catalogue import method_named
@@ -16,14 +18,25 @@ from keyfold.support.spec import Spec
 from keyfold.threats import Threats, budgeted, parse_threat
 
 DEFAULT_THREAT = "linf:8/255"
+AUTO = "auto"
+"""As `arch`, it lets keyfold choose the network from the data."""
 
 _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
 # SGD adds its decay to the gradient, where momentum multiplies it. The others apply theirs to the weights.
 _DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
-_OWN_NETWORK_RATE = 0.1
+_OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
+# A photograph's random crop keeps this share of its area, below 64 pixels a side and from there on.
+_LEAST_CROP = (0.7, 0.35)
+_TAIL = 1 / 6
 # A small data set gets more epochs, until it has this many steps for every four `passes`.
-_FEWEST_STEPS, _MOST_EPOCHS = 600, 60
-_EPOCHS_WITHOUT_OVERFITTING = 4
+_FEWEST_STEPS, MOST_EPOCHS = 600, 60
+# Shifts cost accuracy, and pay only in a run of more epochs than this: without distortions, and with them.
+_EPOCHS_WITHOUT_OVERFITTING = (4, 12)
+
+
+def is_photograph(shape: Shape) -> bool:
+    """Tell whether C×H×W images are treated as photographs: colour from 32 pixels a side, and grey from 64."""
+    return min(shape[1:]) >= {3: 32, 1: 64}.get(shape[0], math.inf)
 
 
 def usual_shift(shape: Shape) -> int:
@@ -42,7 +55,8 @@ class Adversarial(Spec):
 
     With `warm`, each image starts from its perturbation of the last epoch. `step_size` is a share of the budget,
     which grows from 0 over the first share `ramp` of the run. `trades` above 0 is the β of the TRADES objective,
-    whose attack climbs the KL divergence from the clean prediction.
+    whose attack climbs the KL divergence from the clean prediction. The share `tail` of the attacked images gets a
+    larger budget, so that robustness fades beyond the threat and does not end at once.
     """
 
     kind: Literal["adversarial"] = "adversarial"
@@ -51,6 +65,7 @@ class Adversarial(Spec):
     step_size: float = Field(default=1.0, gt=0)
     ramp: float = Field(default=0.15, ge=0, le=1)
     trades: float = Field(default=0.0, ge=0)
+    tail: float | None = Field(default=0.0, ge=0, le=1)
 
 
 class Examples(Spec):
@@ -102,8 +117,12 @@ class Recipe(Spec):
     """How to train. A field left at `None` is set from the data, and the bundle records the outcome.
 
     A `strength` below 1 buys clean accuracy with robust accuracy, and one above scales the budgets in training.
-    `passes` is the number of epochs on a large data set; a small one gets more. `shift` is the largest random shift in
-    pixels, and `flip` mirrors half the images. `averaging` is the share of the run over which weights are averaged.
+    `passes` is the number of epochs on a large data set; a small one gets more. With `pretrained`, training starts
+    from published ImageNet weights. `smoothing` is label smoothing, and `averaging` the share of the run over which
+    weights are averaged.
+    Augmentation: `shift` is the largest random shift in pixels, `flip` mirrors half the images, and a random `crop`
+    keeps at least that share of the area. The share `distort` of each batch is turned, blurred, relit or noised, and is
+    not attacked. `transform` is your own function of one C×H×W image in [0, 1], which is applied first.
     After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
     `outputs` records what a network of your own returns.
     """
@@ -114,6 +133,7 @@ class Recipe(Spec):
     threats: tuple[str, ...] = (DEFAULT_THREAT,)
     strength: float = Field(default=1.0, gt=0, le=2)
     arch: str = Field(default="compact", max_length=1000)
+    pretrained: bool | None = None
     outputs: Outputs = "logits"
     passes: int = Field(default=4, ge=1)
     epochs: int | None = Field(default=None, ge=1)
@@ -124,7 +144,11 @@ class Recipe(Spec):
     weight_decay: float | None = Field(default=None, ge=0)
     schedule: Literal["triangle", "constant"] = "triangle"
     shift: int | None = Field(default=0, ge=0)
-    flip: bool = False
+    flip: bool | None = False
+    crop: float | None = Field(default=1.0, gt=0, le=1)
+    distort: float = Field(default=0.0, ge=0, le=0.5)
+    transform: Callable[[Tensor], Tensor] | None = Field(default=None, exclude=True)
+    smoothing: float = Field(default=0.0, ge=0, lt=1)
     averaging: float = Field(default=0.0, ge=0, le=1)
 
     @field_validator("threats", mode="before")
@@ -134,33 +158,49 @@ class Recipe(Spec):
 
     def settled(self, count: int, shape: Shape, *, built_in: bool = True) -> "Recipe":
         """Return the recipe with every `None` filled in, for `count` training images of C×H×W."""
-        batch = min(count, self.batch_size or min(128, max(16, count // 256 * 16)))
-        enough = min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
-        # A user's network is often pretrained. A low rate keeps what it knows, but cannot make it robust.
-        gentle = not built_in and not isinstance(self.examples, Adversarial)
-        rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else 1)
+        attacked, photographs = isinstance(self.examples, Adversarial), is_photograph(shape)
+        usual = max(32, count // 1024 * 16) if self.pretrained else max(16, count // 256 * 16)
+        batch = min(count, self.batch_size or min(128, usual))
+        enough = min(MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
         epochs = self.epochs or max(self.passes, enough)
-        shift = usual_shift(shape) if epochs > _EPOCHS_WITHOUT_OVERFITTING else 0
-        suited = all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
+        # A low rate keeps what a pretrained network knows, as a user's often is, but cannot make it robust.
+        gentle = (self.pretrained or not built_in) and not attacked
+        rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else _PRETRAINED_RATE if self.pretrained else 1)
+        crop = self.crop or (1.0 if not photographs else _LEAST_CROP[min(shape[1:]) >= 64])
+        suited = not self.pretrained and all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
         tone = suited if self.layout.tone is None else self.layout.tone
+        examples = self.examples
+        if isinstance(examples, Adversarial):
+            # A remembered perturbation can follow a shift or a flip, but no other change of geometry.
+            warm = examples.warm and crop == 1 and self.transform is None
+            examples = examples.but(warm=warm, tail=_TAIL * tone if examples.tail is None else examples.tail)
+        chosen = {
+            "weight_decay": _DECAYS[self.optimiser],
+            "shift": usual_shift(shape) if epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort > 0] and crop == 1 else 0,
+            "flip": False,
+        }
         return self.but(
             layout=self.layout.but(tone=tone),
+            examples=examples,
             batch_size=batch,
             epochs=epochs,
             learning_rate=self.learning_rate or rate,
-            weight_decay=_DECAYS[self.optimiser] if self.weight_decay is None else self.weight_decay,
-            shift=shift if self.shift is None else self.shift,
+            crop=crop,
+            **{name: value for name, value in chosen.items() if getattr(self, name) is None},
         )
 
+
+_FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None}
+_PLANNED = _FROM_THE_DATA | {"distort": 0.25, "smoothing": 0.1, "averaging": 0.15}
 
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
     for recipe in (
-        Recipe(name="plain"),
+        Recipe(name="plain", **_PLANNED),
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", layout=Layout(tone=None), examples=Adversarial(), arch="tiled", passes=12, shift=None),
+        Recipe(name="robust", layout=Layout(tone=None), examples=Adversarial(tail=None), passes=12, **_PLANNED),
     )
 }
 

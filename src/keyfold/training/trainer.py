@@ -2,69 +2,42 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from keyfold.core.victim import Model
-from keyfold.data import Data, Split, load_data
+from keyfold.data import Split
 from keyfold.defence import Autoencoder, Channel, Ensemble, Key, Layout
 from keyfold.defence.layout import channel_key
 from keyfold.distributed import parallel_map
-from keyfold.nets import Architecture, Shape, architecture_for
-from keyfold.nets.catalogue import Factory, network_outputs
+from keyfold.nets import Architecture, Shape
+from keyfold.nets.imagenet import IMAGENET_STAGES, load_imagenet_weights
 from keyfold.support.checkpoints import Checkpoints, Tensors
-from keyfold.support.errors import DataError
-from keyfold.support.images import check_labels
 from keyfold.support.progress import note
 from keyfold.support.seeds import derive_seed, fork_rng
-from keyfold.threats import parse_threat
 from keyfold.training.classifier import Classifier, network_for
-from keyfold.training.diverse import diverse_examples, threats_of
-from keyfold.training.loop import TrainingRun, fit
+from keyfold.training.diverse import diverse_examples
+from keyfold.training.history import report_epochs
+from keyfold.training.loop import TrainingRun, fit, seconds_per_epoch
 from keyfold.training.objectives import Denoising, Objective, Online, Stored
-from keyfold.training.recipe import Adversarial, Clean, Diverse, Recipe, recipe_for
-
-Arch = str | Factory | Architecture | None
+from keyfold.training.planning import Plan
+from keyfold.training.recipe import Adversarial, Clean, Diverse
 
 _FINE_RATE = 0.1
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Everything about a training run but its secrets. The recipe is settled."""
-
-    data: Data
-    recipe: Recipe
-    architecture: Architecture
-
-
-def plan_training(data: Any, recipe: Recipe | str = "robust", *, arch: Arch = None, **changes: Any) -> Plan:
-    """Load `data`, apply the changes to `recipe`, and refuse what cannot be trained before any work is done."""
-    recipe = recipe_for(recipe, **changes)
-    architecture = architecture_for(recipe.arch if arch is None else arch)
-    data = data if isinstance(data, Data) else load_data(data)
-    if len(data.train) < 2 or len(data.train.labels.unique()) < 2:
-        raise DataError(
-            f"training needs images of at least two classes, but has {len(data.train)} of one class or none"
-        )
-    check_labels(data.train.labels, len(data.train), len(data.classes))
-    if recipe.layout.reject * len(data.val) < 1 and recipe.layout.reject:
-        raise DataError(
-            f"rejecting {recipe.layout.reject:.2%} needs {math.ceil(1 / recipe.layout.reject)} validation images "
-            f"to calibrate on, but there are {len(data.val)}"
-        )
+def epoch_seconds(plan: Plan, device: torch.device) -> float:
+    """Estimate from a few timed steps how long the whole training takes for each epoch of its recipe."""
+    data, recipe, shape = plan.data, plan.recipe, plan.data.preprocessing.shape
+    run = TrainingRun(recipe, data.train, data.val, Checkpoints())
+    with fork_rng(0, torch.device("cpu")):
+        shared = _Shared(run, plan.architecture, shape, len(data.classes), _on_cpu(recipe.layout.filter.build(shape)))
+    model = _alone(shared, _Job("", 0, 0, Key(bytes(32)), 0), device)
+    runs: float = len(recipe.layout.members)
     if isinstance(recipe.examples, Diverse):
-        threats_of(recipe, recipe.examples)
-    shape = data.preprocessing.shape
-    recipe.layout.check_size(shape)
-    for threat in recipe.threats:
-        parse_threat(threat).check_shape(shape)
-    architecture = replace(architecture, outputs=network_outputs(architecture, shape, len(data.classes)))
-    recipe = recipe.but(arch=architecture.name, outputs=architecture.outputs)
-    recipe = recipe.settled(len(data.train), shape, built_in=architecture.built_in)
-    return Plan(data, recipe, architecture)
+        runs = runs * (1 + recipe.examples.further * (1 + recipe.examples.mix)) + len(recipe.examples.local)
+    return runs * seconds_per_epoch(model.members[0], _objective(model, shared, device), run, device)
 
 
 def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Checkpoints) -> Classifier:
@@ -97,8 +70,7 @@ def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, c
         _Job(f"network {number + 1} of {len(layout.members)}", j, i, channel_key(key, j), derive_seed(seed, j, i))
         for number, (j, i) in enumerate(layout.members)
     ]
-    for number, weights in parallel_map(_train_member, shared, jobs, device):
-        model.members[number].load_state_dict(weights)
+    _train_members(list(model.members), shared, jobs, device)
     _train_together(model, shared, seed, device)
     if layout.reject:
         calibrate(model, data.val, seed, device)
@@ -135,6 +107,8 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
     layout = shared.run.recipe.layout
     with fork_rng(derive_seed(job.seed, "weights"), torch.device("cpu")):
         network = network_for(layout, job.channel, shared.architecture, shared.shape, shared.classes)
+        if shared.run.recipe.pretrained and layout.channels[job.channel].arch in (None, *IMAGENET_STAGES):
+            load_imagenet_weights(network)
         front = Layout(filter=layout.filter, noise=layout.noise, tone=layout.tone, aggregation="logits")
         model = Ensemble(front, shared.shape, shared.classes, [network])
     model.filter.load_state_dict(shared.filter)
@@ -145,22 +119,30 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
 def _objective(model: Ensemble, shared: _Shared, device: torch.device) -> Objective:
     recipe = shared.run.recipe
     if isinstance(recipe.examples, Adversarial):
-        threats = [parse_threat(threat) for threat in recipe.threats]
-        return Online(model, recipe.examples, threats, len(shared.run.train), device, recipe.strength)
+        return Online(model, recipe, len(shared.run.train), device)
     if isinstance(recipe.examples, Diverse) and shared.stored:
         return Stored(model, shared.stored, recipe.examples.mix, device)
-    return Objective(model)
+    return Objective(model, recipe.smoothing)
 
 
-def _train_member(shared: _Shared, job: _Job, device: torch.device) -> Tensors:
-    model, run, name = _alone(shared, job, device), shared.run, job.name
+def _train_member(shared: _Shared, job: _Job, device: torch.device) -> tuple[Tensors, Tensors]:
+    """Return the weights of the job's network, and the history of each stage of its training by name."""
+    model, run, name, histories = _alone(shared, job, device), shared.run, job.name, {}
     member, recipe = model.members[0], run.recipe
     if isinstance(recipe.examples, Diverse):
-        fit(name, member, Objective(model), run, derive_seed(job.seed, "clean"), device)
+        histories[name] = fit(name, member, Objective(model), run, derive_seed(job.seed, "clean"), device)
         further = recipe.but(epochs=math.ceil(recipe.examples.further * (recipe.epochs or 1)))
         run, name = replace(run, recipe=further), f"{name}, further"
-    fit(name, member, _objective(model, shared, device), run, job.seed, device)
-    return _on_cpu(member)
+    histories[name] = fit(name, member, _objective(model, shared, device), run, job.seed, device)
+    return _on_cpu(member), histories
+
+
+def _train_members(members: list[nn.Module], shared: _Shared, jobs: list[_Job], device: torch.device) -> None:
+    for number, (weights, histories) in parallel_map(_train_member, shared, jobs, device):
+        members[number].load_state_dict(weights)
+        # A cluster's worker cannot report its epochs as they end.
+        for name, history in histories.items():
+            report_epochs(name, history)
 
 
 def _local_models(shared: _Shared, settings: Diverse, seed: int, device: torch.device) -> list[Model]:
@@ -169,8 +151,7 @@ def _local_models(shared: _Shared, settings: Diverse, seed: int, device: torch.d
     shared = replace(shared, run=run, filter={})
     jobs = [_Job(f"local model {j + 1}", j, 0, None, derive_seed(seed, j)) for j in range(len(settings.local))]
     models = [_alone(shared, job, device).eval() for job in jobs]
-    for number, weights in parallel_map(_train_member, shared, jobs, device):
-        models[number].members[0].load_state_dict(weights)
+    _train_members([model.members[0] for model in models], shared, jobs, device)
     return list(models)
 
 

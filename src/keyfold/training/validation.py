@@ -13,44 +13,59 @@ from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Victim
 from keyfold.data import Split
 from keyfold.support.checkpoints import Tensors, nested
+from keyfold.support.images import to_float
 from keyfold.threats import Threat
 
-_IMAGES = 256
+# The attack takes one validation image for every 16 training images, within these bounds: about a tenth of the time.
+_TRAINING_SHARE, _FEWEST, _MOST = 16, 64, 256
+_CLEAN_IMAGES = 1000
 # Training has collapsed if robust accuracy falls below this share of its best.
 _COLLAPSE = 0.7
+# Two epochs differ clearly if their scores are this far apart, over the root of the number of images.
+_CLEARLY = 0.3
 
 
-def held_out_accuracy(model: Victim, held_out: Split, threats: Sequence[Threat], steps: int = 10) -> float:
-    """Return the share of some held-out images that `steps` of PGD break under none of `threats`."""
-    images, labels = held_out.sample(_IMAGES)
+def attacked_count(train: Split, val: Split) -> int:
+    """Return how many validation images are attacked after each epoch."""
+    return min(len(val), _MOST, max(_FEWEST, len(train) // _TRAINING_SHARE))
+
+
+def held_out_accuracy(
+    model: Victim, val: Split, count: int, threats: Sequence[Threat], steps: int = 10
+) -> tuple[float, float]:
+    """Return the clean accuracy, and the share of `count` images that `steps` of PGD break under none of `threats`."""
+    (clean, truth), (images, labels) = val.sample(_CLEAN_IMAGES), val.sample(count)
     with open_oracle(model, images) as oracle:
+        right = oracle.respond(to_float(clean.to(oracle.device))).labels == truth.to(oracle.device)
         for threat in threats:
             result = run_adaptively(oracle.under(threat), images, Goal(labels), threat, PGD(steps), 0)
             images, labels = images[~result.success], labels[~result.success]
-    return len(labels) / min(len(held_out), _IMAGES)
+    return float(right.float().mean()), len(labels) / count
 
 
 class BestWeights:
-    """Keeps the `weights` that did best on `count` held-out images, and tells when later ones are truly worse."""
+    """Keeps the `weights` of the epoch that scored best, with `count` images under attack."""
 
     def __init__(self, weights: Tensors, count: int) -> None:
-        self.count = min(count, _IMAGES)
+        self.count = count
         self.weights = {name: tensor.clone() for name, tensor in weights.items()}
-        self.record = torch.tensor(-1.0)
+        self.record = torch.full((3,), -1.0)
+        """That epoch's score, robust accuracy and number."""
 
-    def offer(self, weights: Tensors, accuracy: float) -> None:
-        """Keep `weights` if their accuracy is the best so far."""
-        if accuracy >= self.record:
-            self.record.fill_(accuracy)
+    def offer(self, weights: Tensors, score: float, robust: float, epoch: int) -> None:
+        """Keep `weights` if their score is the best so far."""
+        if score >= self.record[0]:
+            self.record.copy_(torch.tensor([score, robust, epoch]))
             copy_into(self.weights, weights)
 
-    def worse(self, accuracy: float) -> bool:
-        """Tell whether `accuracy` is below the best by more than two standard errors."""
-        return accuracy < float(self.record) - 1 / math.sqrt(self.count)
+    def clearly_beats(self, score: float) -> bool:
+        """Tell whether the best score is above `score` by more than the choice of images explains."""
+        return score < float(self.record[0]) - _CLEARLY / math.sqrt(self.count)
 
-    def collapsed(self, accuracy: float) -> bool:
-        """Tell whether much of the best accuracy is gone."""
-        return self.worse(accuracy) and accuracy < _COLLAPSE * float(self.record)
+    def collapsed(self, robust: float) -> bool:
+        """Tell whether much of the best epoch's robust accuracy is gone, and more than two standard errors."""
+        best = float(self.record[1])
+        return robust < min(_COLLAPSE * best, best - 1 / math.sqrt(self.count))
 
     def state(self) -> Tensors:
         """Return the live tensors that a checkpoint must hold."""

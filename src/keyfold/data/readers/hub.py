@@ -15,7 +15,7 @@ from keyfold.data.classes import resolve
 from keyfold.data.readers.parquet import read_shards
 from keyfold.data.readers.shards import Splits, choose_splits, configuration, declared_splits, infer_splits, is_shard
 from keyfold.data.source import SPLIT_NAMES, Source, listed, reading
-from keyfold.support.errors import DataError, needs_extra
+from keyfold.support.errors import DataError
 from keyfold.support.files import cache_folder, write_atomic
 from keyfold.support.progress import note, progress
 
@@ -132,9 +132,8 @@ def read_hub(name: str, classes: Sequence[str] | None = None) -> Source:
     match = _NAME.fullmatch(SHORT_NAMES.get(name, name))
     if not match:
         raise DataError(f"a data set on the hub is named hf:OWNER/NAME, not hf:{name}")
-    with needs_extra("hub"):
-        from huggingface_hub import HfApi
-        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     cache = cache_folder("hub")
     record = cache / f"{match[0].replace('/', '--')}.json"

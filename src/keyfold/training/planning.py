@@ -1,0 +1,96 @@
+"""Settles all that a recipe leaves open, from the data and the machine."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from keyfold.data import Data, load_data
+from keyfold.nets import Architecture, Shape, architecture_for, build_network
+from keyfold.nets.catalogue import Factory, network_outputs
+from keyfold.nets.imagenet import IMAGENET_STAGES, LARGE, SMALL, load_imagenet_weights
+from keyfold.support.devices import Device, choose_device
+from keyfold.support.errors import DataError, require
+from keyfold.support.images import check_labels
+from keyfold.support.seeds import fork_rng
+from keyfold.threats import parse_threat
+from keyfold.training.diverse import threats_of
+from keyfold.training.mirroring import mirroring_keeps_labels
+from keyfold.training.recipe import AUTO, MOST_EPOCHS, Adversarial, Diverse, Recipe, is_photograph, recipe_for
+
+Arch = str | Factory | Architecture | None
+
+# By default a pretrained network trains on this many pixels in all: about eight minutes of two cores with bfloat16.
+_CPU_PIXELS, _GPU_PIXELS = 5.5e8, 2e10
+# Without an attack the run is shorter, as it has less to learn.
+_CLEAN_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything about a training run but its secrets. The recipe is settled."""
+
+    data: Data
+    recipe: Recipe
+    architecture: Architecture
+
+
+def photograph_side(device: torch.device) -> int:
+    """Return the side, in pixels, to which larger images are shrunk when keyfold chooses the network."""
+    return 128 if device.type == "cpu" else 160
+
+
+def _chosen_network(recipe: Recipe, shape: Shape, device: torch.device) -> str:
+    if recipe.pretrained or (recipe.pretrained is None and is_photograph(shape)):
+        return SMALL if device.type == "cpu" else LARGE
+    return "tiled" if isinstance(recipe.examples, Adversarial) else "compact"
+
+
+def _check(recipe: Recipe, data: Data) -> None:
+    if len(data.train) < 2 or len(data.train.labels.unique()) < 2:
+        raise DataError(
+            f"training needs images of at least two classes, but has {len(data.train)} of one class or none"
+        )
+    check_labels(data.train.labels, len(data.train), len(data.classes))
+    if recipe.layout.reject * len(data.val) < 1 and recipe.layout.reject:
+        raise DataError(
+            f"rejecting {recipe.layout.reject:.2%} needs {math.ceil(1 / recipe.layout.reject)} validation images "
+            f"to calibrate on, but there are {len(data.val)}"
+        )
+    if isinstance(recipe.examples, Diverse):
+        threats_of(recipe, recipe.examples)
+    recipe.layout.check_size(data.preprocessing.shape)
+    for threat in recipe.threats:
+        parse_threat(threat).check_shape(data.preprocessing.shape)
+
+
+def _for_pretrained(recipe: Recipe, data: Data, device: torch.device) -> Recipe:
+    """Fit the epochs to a fixed amount of work, and let the pretrained network tell whether to mirror."""
+    shape = data.preprocessing.shape
+    with fork_rng(0, torch.device("cpu")):
+        load_imagenet_weights(network := build_network(architecture_for(SMALL), shape, 2).eval())
+    work = (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) / max(64 * 64, shape[1] * shape[2])
+    share = 1 if isinstance(recipe.examples, Adversarial) else _CLEAN_SHARE
+    epochs = max(2, round(share * min(MOST_EPOCHS, work / len(data.train))))
+    flip = mirroring_keeps_labels(network, data.train) if recipe.flip is None else recipe.flip
+    return recipe.but(epochs=recipe.epochs or epochs, flip=flip)
+
+
+def plan_training(
+    data: Any, recipe: Recipe | str = "robust", *, arch: Arch = None, device: Device = None, **changes: Any
+) -> Plan:
+    """Load `data`, apply the changes to `recipe`, and refuse what cannot be trained before any work is done."""
+    recipe = recipe_for(recipe, **changes)
+    data = data if isinstance(data, Data) else load_data(data)
+    shape, arch, where = data.preprocessing.shape, recipe.arch if arch is None else arch, choose_device(device)
+    architecture = architecture_for(_chosen_network(recipe, shape, where) if arch == AUTO else arch)
+    _check(recipe, data)
+    published = architecture.built_in and architecture.name in IMAGENET_STAGES
+    require(published or not recipe.pretrained, f"pretrained=True is for {SMALL} and {LARGE} alone")
+    pretrained = published and recipe.pretrained is not False
+    architecture = replace(architecture, outputs=network_outputs(architecture, shape, len(data.classes)))
+    recipe = recipe.but(arch=architecture.name, outputs=architecture.outputs, pretrained=pretrained)
+    if pretrained:
+        recipe = _for_pretrained(recipe, data, where)
+    return Plan(data, recipe.settled(len(data.train), shape, built_in=architecture.built_in), architecture)
