@@ -71,7 +71,7 @@ gpu-tables: $(PEERS)/ready
 # The lowest version of each dependency that pyproject.toml allows.
 $(LOWEST)/ready: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/pip install -q torch==2.13.0 uv pytest pytest-xdist hypothesis
+	$(LOWEST)/bin/pip install -q torch==2.13.0 uv pytest pytest-xdist hypothesis grimp
 	$(LOWEST)/bin/uv pip compile -q pyproject.toml --python $(LOWEST) --resolution lowest-direct --no-deps \
 		--extra serve --extra onnx --extra ray --no-emit-package torch > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/lowest.txt PyWavelets -e .

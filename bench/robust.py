@@ -15,7 +15,7 @@ import torch
 
 import keyfold as kf
 from bench import jobs
-from bench.common import THREATS, print_table, timed
+from bench.common import THREATS, TONED, UNDEFENDED, print_table, timed
 from bench.corruptions import CORRUPTIONS, corrupted
 from keyfold.core.losses import Goal, lead, log_odds
 from keyfold.support.progress import show_progress
@@ -24,9 +24,9 @@ from keyfold.training import Adversarial
 
 BOTH = ["linf:0.1", "l0:3"]
 GREY_CHECKS = ("white-box", "AutoAttack", "among the tones", "corruptions")
-PLAIN = {"recipe": "plain"}
+PLAIN, CORE = {"recipe": "plain"}, {"recipe": TONED}
 MULTIPLES = (1.25, 1.5, 2)
-RESNET18 = {
+RESNET18 = CORE | {
     "arch": "resnet18-silu",
     "examples": Adversarial(steps=2, step_size=0.5),
     "epochs": 13,
@@ -35,9 +35,6 @@ RESNET18 = {
     "shift": 3,
     "flip": True,
     "averaging": 0.1,
-    "crop": 1,
-    "distort": 0,
-    "smoothing": 0,
 }
 LONG = {"examples": Adversarial(steps=2, step_size=0.5, trades=5), "epochs": 44}
 
@@ -46,16 +43,20 @@ RUNS = {
     "flowers": ("flowers", {}, ("white-box", "two APGDs", "corruptions")),
     "flowers, plain": ("flowers", PLAIN, ("corruptions",)),
     "flowers, 30 minutes": ("flowers", {"minutes": 30}, ("white-box",)),
-    "Fashion-MNIST": ("fashion", {}, (*GREY_CHECKS, "larger budgets", "the union")),
+    "Fashion-MNIST": ("fashion", {}, (*GREY_CHECKS, "larger budgets")),
     "Fashion-MNIST, plain": ("fashion", PLAIN, ("corruptions",)),
     "MNIST": ("mnist", {}, GREY_CHECKS),
     "MNIST, plain": ("mnist", PLAIN, ("corruptions",)),
     "CIFAR-10": ("cifar", {}, ("white-box",)),
     "CIFAR-10, 30 minutes": ("cifar", {"minutes": 30}, ("white-box",)),
-    "500 images": ("fashion", {}, ("white-box",)),
-    "500 images, plain": ("fashion", PLAIN, ("white-box",)),
-    "Fashion-MNIST, L0": ("fashion", {"threat": "l0:3"}, ("the union",)),
-    "Fashion-MNIST, both": ("fashion", {"threat": BOTH}, ("the union",)),
+    "CIFAR-10, core": ("cifar", CORE, ("white-box", "among the tones")),
+    "CIFAR-10, core, long": ("cifar", CORE | {"epochs": 38}, ("white-box", "among the tones")),
+    "500 images, core": ("fashion", CORE, ("white-box",)),
+    "500 images, undefended": ("fashion", {"recipe": UNDEFENDED}, ("white-box",)),
+    "Fashion-MNIST, core, Linf": ("fashion", CORE, ("the union",)),
+    "Fashion-MNIST, core, L0": ("fashion", CORE | {"threat": "l0:3"}, ("the union",)),
+    "Fashion-MNIST, core, both": ("fashion", CORE | {"threat": BOTH}, ("the union",)),
+    "GPU: CIFAR-10, core": ("cifar", CORE, ("white-box", "AutoAttack")),
     "GPU: CIFAR-10": ("cifar", {}, ("white-box", "AutoAttack")),
     "GPU: ResNet18": ("cifar", RESNET18, ("white-box",)),
     "GPU: ResNet18, long": ("cifar", RESNET18 | LONG, ("white-box", "AutoAttack")),

@@ -99,7 +99,7 @@ def test_a_foreign_model_gets_built_in_surrogates(trained, small_data):
     data = replace(small_data, train=small_data.train[:256], val=small_data.val[:0])
     model = trained("plain").members[0].network
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kf.training.recipe, "_MOST_EPOCHS", 4)
+        patch.setattr(kf.training.recipe, "MOST_EPOCHS", 4)
         report = kf.audit(lambda x: model(x), data, kf.Linf(0.3), attackers=["transfer"], **QUICK)
     assert report.robust_accuracy["transfer"] < report.clean_accuracy - 0.2
 

@@ -319,7 +319,8 @@ def headed(outputs, after):
 
 @pytest.mark.parametrize("after", [lambda z: z.softmax(1), torch.sigmoid, hard], ids=["softmax", "sigmoid", "decision"])
 def test_training_takes_the_logits_behind_other_outputs(small_data, after, tmp_path):
-    options = {"threat": "linf:0.05", "epochs": 1, "seed": 0, "device": "cpu"}
+    bare = kf.Recipe(layout=kf.defence.Layout(tone=True), examples=kf.training.Adversarial())
+    options = {"recipe": bare, "threat": "linf:0.05", "epochs": 1, "seed": 0, "device": "cpu"}
     plain, model = (kf.train(small_data, arch=headed(10, end), **options) for end in (lambda z: z, after))
     kf.save(model, tmp_path / "model")
     expected = plain.predict(small_data.test.images).labels

@@ -1,7 +1,7 @@
 """Progress bars and notes, on stderr. The command turns them on; the library is silent by default."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 
 from rich.console import Console
@@ -14,7 +14,8 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 def show_progress() -> Iterator[None]:
     """Show progress bars and notes on stderr for the keyfold calls made inside the block."""
     console = Console(stderr=True, markup=False, highlight=False)
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as display:
+    display = Progress(console=console, transient=True, redirect_stdout=False)
+    with display if console.is_terminal else nullcontext():
         token = _display.set(display)
         try:
             yield
