@@ -111,7 +111,7 @@ def test_an_l0_attack_takes_the_pixel_that_gains_most_and_not_the_one_on_the_ris
 
 
 def test_training_flattens_the_curve_over_the_background(trained):
-    tone = trained("robust").members[0].tone
+    tone = trained("robust", distort=0, averaging=0).members[0].tone
     assert tone(torch.tensor(0.1)) < 0.05 and tone(torch.tensor(0.5)) > 0.6
 
 
