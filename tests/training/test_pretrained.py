@@ -158,7 +158,7 @@ def test_the_published_weights_load_and_tell_clothes_apart(sample):
     nearest = torch.cdist(features[500:], features[:500]).argmin(1)
     assert (sample.train.labels[nearest] == sample.train.labels[500:600]).float().mean() > 0.55
     model, (images, labels) = (
-        kf.train(blobs(64, 32, 32), "plain", epochs=4, seed=0, device="cpu"),
+        kf.train(blobs(64, 32, 32), "plain", seed=0, device="cpu"),
         blobs(100, 32, 32)[64:],
     )
     assert model.recipe.pretrained and (model.predict(images).labels == labels).float().mean() > 0.9

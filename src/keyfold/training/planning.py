@@ -72,7 +72,7 @@ def _for_pretrained(recipe: Recipe, data: Data, device: torch.device) -> Recipe:
         load_imagenet_weights(network := build_network(architecture_for(SMALL), shape, 2).eval())
     work = (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) / max(64 * 64, shape[1] * shape[2])
     share = 1 if isinstance(recipe.examples, Adversarial) else _CLEAN_SHARE
-    epochs = max(2, round(share * min(MOST_EPOCHS, work / len(data.train))))
+    epochs = max(2, round(min(MOST_EPOCHS, share * work / len(data.train))))
     flip = mirroring_keeps_labels(network, data.train) if recipe.flip is None else recipe.flip
     return recipe.but(epochs=recipe.epochs or epochs, flip=flip)
 

@@ -159,7 +159,8 @@ class Recipe(Spec):
     def settled(self, count: int, shape: Shape, *, built_in: bool = True) -> "Recipe":
         """Return the recipe with every `None` filled in, for `count` training images of C×H×W."""
         attacked, photographs = isinstance(self.examples, Adversarial), is_photograph(shape)
-        usual = max(32, count // 1024 * 16) if self.pretrained else max(16, count // 256 * 16)
+        usual = max(16, count // 256 * 16)
+        usual = min(usual, max(32, count // 1024 * 16)) if self.pretrained else usual
         batch = min(count, self.batch_size or min(128, usual))
         enough = min(MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
         epochs = self.epochs or max(self.passes, enough)
