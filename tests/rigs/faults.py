@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,7 +82,8 @@ class Child:
 
     def signal(self, number):
         if self.process.is_alive():
-            os.kill(self.process.pid, number)
+            with suppress(ProcessLookupError):  # It may end just now.
+                os.kill(self.process.pid, number)
 
     def printed(self):
         return Path(self._log).read_text()
