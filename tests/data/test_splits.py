@@ -80,6 +80,22 @@ def test_a_foreign_model_is_tested_on_everything_or_on_the_validation_split(tmp_
     assert contents(load_test(tmp_path), "test") == expected(X[30:], Y[30:])
 
 
+def test_a_validation_folder_is_the_test_set_unless_the_model_has_seen_it(tmp_path):
+    folders(tmp_path / "train", X[:30], Y[:30])
+    folders(tmp_path / "val", X[30:], Y[30:])
+    data = load_data(tmp_path)
+    assert contents(data, "test") == expected(X[30:], Y[30:]) and len(data.val)
+    assert contents(load_data(tmp_path, **as_in_a_bundle(data)), "test") == contents(data, "test")
+    validated_on_it = as_in_a_bundle(data) | {"trained_on": torch.cat([data.train.hashes, data.test.hashes])}
+    assert contents(load_data(tmp_path, **validated_on_it), "test") == contents(data, "val")
+
+
+def test_every_size_gets_the_same_split(tmp_path):
+    folders(tmp_path, X, Y)
+    own, *others = (load_data(tmp_path, size=size) for size in (None, 7, 40))
+    assert all((one.test.sources, one.val.sources) == (own.test.sources, own.val.sources) for one in others)
+
+
 def test_tensors_keep_their_order_in_an_audit():
     assert torch.equal(load_test((X, Y)).test.images, torch.from_numpy(X).permute(0, 3, 1, 2))
 

@@ -18,7 +18,7 @@ from keyfold.data.storage import Chunk, check_room, write
 from keyfold.support.cache import cache_entries, mark_used, trim_cache
 from keyfold.support.files import LOCK, cache_folder, partial_beside, remove_partials, write_atomic
 
-_VERSION = 1  # Raise it when decoding or inference changes.
+_VERSION = 2  # Raise it when decoding or inference changes.
 
 
 def _key(text: str) -> str:
@@ -38,7 +38,7 @@ class Cache:
         return self.folder / f"{self.stamp}-{_key(preprocessing.model_dump_json())}.pixels"
 
     def _size(self, preprocessing: Preprocessing) -> int:
-        return self.count * (math.prod(preprocessing.shape) + 8)
+        return self.count * (math.prod(preprocessing.shape) + 16)
 
     def inferred(self) -> Preprocessing | None:
         """Return what `remember` was given for these files, if anything."""
@@ -55,7 +55,7 @@ class Cache:
                 mark_used(self.folder, [name])
 
     def load(self, preprocessing: Preprocessing) -> NDArray[np.uint8] | None:
-        """Map, read-only, what `store` wrote: the pixels of all images, then their hashes."""
+        """Map, read-only, what `store` wrote: the pixels of all images, then two hashes of each."""
         with suppress(OSError, ValueError):
             content = np.memmap(self._path(preprocessing), np.uint8, "r")
             if len(content) == self._size(preprocessing):

@@ -18,12 +18,12 @@ from torch import Tensor
 from keyfold.data.cache import Cache
 from keyfold.data.preprocessing import MAX_CHANNELS, MAX_SIDE, Preprocessing
 from keyfold.data.source import Encoded, listed
-from keyfold.data.storage import Ints, batches, collect, digest, join, wrap
+from keyfold.data.storage import Ints, batches, collect, join, wrap
 from keyfold.data.workers import read_all
 from keyfold.imaging import pixels
 from keyfold.imaging.depth import FULL_RANGES, range_text
 from keyfold.imaging.geometry import fit
-from keyfold.imaging.pixels import Shape
+from keyfold.imaging.pixels import Shape, digest
 from keyfold.imaging.target import Range
 from keyfold.support.errors import DataError
 from keyfold.support.images import shape_text, to_float, to_uint8
@@ -33,6 +33,7 @@ MAX_NATIVE_SIDE = 256
 """Files that all have one size keep it, up to this many pixels a side."""
 DEFAULT_SIDE = 224  # Other files are resized to at most this.
 MIN_CACHED_BYTES = 8 * 2**20  # Fewer pixels than this are decoded again each time.
+_SIDE_STEP = 32  # Networks halve a side five times.
 _FIRST_FILES = 32  # The preprocessing is first guessed from this many files.
 _DIM = 16  # A file is dim if its range is this many times smaller than the data set's: 8 bits beside 12.
 _MAX_DIM_SHARE = 0.1  # A larger share of dim files means that the data set mixes bit depths.
@@ -43,6 +44,8 @@ class Decoded(NamedTuple):
 
     images: Tensor
     hashes: Ints
+    originals: Ints
+    """The hashes of the images before they were resized, which are the same for every model."""
     preprocessing: Preprocessing
 
 
@@ -56,9 +59,9 @@ class _Survey:
     def add(self, results: pixels.Results, start: int = 0) -> None:
         for row, result in enumerate(results, start):
             if not isinstance(result, str):
-                self.shapes[result[0]] += 1
-                if result[1] and any(result[1]):
-                    self.ranges[result[1]].append(row)
+                self.shapes[result.shape] += 1
+                if result.range and any(result.range):
+                    self.ranges[result.range].append(row)
 
     def infer(self) -> Preprocessing:
         sizes = {shape[1:] for shape in self.shapes}
@@ -94,9 +97,18 @@ class _Survey:
 
 @dataclass(frozen=True)
 class AtMost:
-    """As a size, it shrinks grey or colour images whose shorter side is longer than `side`, and keeps their shape."""
+    """As a size, it shrinks grey or colour images whose shorter side is longer than `side`, and keeps their shape.
+
+    A data set that is small enough keeps a longer side, for as long as it has no more than `pixels` in all.
+    """
 
     side: int
+    pixels: float = 0
+
+    def for_count(self, count: int) -> "AtMost":
+        """Return the size for `count` images."""
+        roomy = math.isqrt(int(self.pixels / count)) // _SIDE_STEP * _SIDE_STEP
+        return AtMost(max(self.side, min(DEFAULT_SIDE, roomy)))
 
 
 Size = tuple[int, int] | AtMost | None
@@ -112,7 +124,7 @@ def resized(preprocessing: Preprocessing, size: Size) -> Preprocessing:
 
 
 def _read(files: Encoded, preprocessing: Preprocessing | None, survey: _Survey) -> Iterator[bytes]:
-    """Yield the pixels of all files and then their hashes, and add the files to `survey`."""
+    """Yield the pixels of all files and then two hashes of each, and add the files to `survey`."""
     problems, hashes, done = [], bytearray(), 0
     with progress("Decoding images" if preprocessing else "Measuring images", files.count) as advance:
         for results in read_all(files, preprocessing.target() if preprocessing else None):
@@ -120,8 +132,8 @@ def _read(files: Encoded, preprocessing: Preprocessing | None, survey: _Survey) 
             good = [result for result in results if not isinstance(result, str)]
             survey.add(results, done)
             if preprocessing and not problems:
-                hashes += b"".join([digest(content) for _, _, content in good])
-                yield b"".join([content for _, _, content in good])
+                hashes += b"".join([digest(result.pixels) + result.original for result in good])
+                yield b"".join([result.pixels for result in good])
             done += len(results)
             advance(len(results))
     # Reading only headers misses truncated files, so errors wait for the decoding, which names them all at once.
@@ -141,7 +153,8 @@ def _decode(files: Encoded, preprocessing: Preprocessing, survey: _Survey) -> De
     else:
         content = collect(chunks, size)
     images = wrap(content[:size]).view(files.count, *preprocessing.shape)
-    return Decoded(images, content[size:].copy().view("<i8"), preprocessing)
+    hashes, originals = content[size:].copy().view("<i8").reshape(-1, 2).T.copy()
+    return Decoded(images, hashes, originals, preprocessing)
 
 
 def _survey(files: Encoded) -> _Survey:
@@ -170,7 +183,7 @@ def _decode_for(files: Encoded, preprocessing: Preprocessing) -> Decoded:
 def _decode_new(files: Encoded, size: Size) -> Decoded:
     """Infer the preprocessing that suits `files`, and decode them with it."""
     cache = Cache(files) if files.origin and files.count > _FIRST_FILES else None
-    if cache and (inferred := cache.inferred()) and inferred.strict:  # Earlier releases inferred no scale.
+    if cache and (inferred := cache.inferred()):
         return _decode(files, resized(inferred, size), _Survey())
     first, survey, decoded = _Survey(), _Survey(), None
     first.add(pixels.read_many(list(islice(files.items(), _FIRST_FILES)), None))

@@ -113,9 +113,10 @@ def _load(
     if not len(source.labels):
         raise DataError(f"{given if named else 'the data'} holds no images")
     labels, names = resolve(source, classes, for_audit=for_audit, stored=named)
+    size = size.for_count(len(labels)) if isinstance(size, AtMost) else size
     note_source(source.splits, labels, names)
     if isinstance(source.images, Encoded):
-        images, hashes, preprocessing = decode_files(source.images, preprocessing, size)
+        images, hashes, originals, preprocessing = decode_files(source.images, preprocessing, size)
     else:
         own = shape_of(source.images)
         preprocessing = resized(preprocessing or own, size)
@@ -123,6 +124,7 @@ def _load(
             _check_shape(source.images, preprocessing)
         images = fit_arrays(source.images, preprocessing, stored=named)
         hashes = hash_images(images)
+        originals = hashes if images is source.images else hash_images(source.images)
 
     sources = _row_names(source, Path(given).name) if named else None
     seen = None if trained_on is None else trained_on.cpu().numpy()
@@ -130,7 +132,7 @@ def _load(
     misfiled = []
     if sources and not source.ordered:
         misfiled = _in_two_classes(sources, hashes, labels, preprocessing, findings)
-    splits = assign(source.splits, images, hashes, labels, seen, findings, for_audit=for_audit)
+    splits = assign(source.splits, images, hashes, originals, labels, seen, findings, for_audit=for_audit)
     splits[misfiled] = LEFT_OUT
     note(f"Splits: {split_sizes(splits) or 'all are empty'}.")
 
@@ -144,7 +146,7 @@ def _load(
     def gather(split: int) -> Split:
         rows = np.flatnonzero(splits == split)
         if not keeps_order(split, rows):
-            rows = rows[stratified_order(hashes[rows], labels[rows])]
+            rows = rows[stratified_order(originals[rows], labels[rows])]
         whole = not named and np.array_equal(rows, np.arange(len(labels)))
         chosen = images if whole else take(images, torch.from_numpy(rows))
         origins = None if sources is None else tuple(sources[row] for row in rows.tolist())

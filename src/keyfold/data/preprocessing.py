@@ -74,7 +74,7 @@ class Preprocessing(BaseModel):
         """Return an image file, given by path or content, as uint8 C×H×W."""
         item = source if isinstance(source, bytes) else os.fspath(source)
         try:
-            *_, content = pixels.read(item, self.target())
+            content = pixels.read(item, self.target()).pixels
         except pixels.Unreadable as error:
             raise DataError(f"cannot read {item if isinstance(item, str) else 'the image'}: {error}") from None
         return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(self.shape)

@@ -75,6 +75,13 @@ def _groups(images: Tensor, hashes: Ints, labels: Ints, findings: dict[str, str]
     return np.where(alike, hashes, groups)
 
 
+def _least_in_group(values: Ints, groups: Ints) -> Ints:
+    order = np.argsort(values)
+    names, first = np.unique(groups[order], return_index=True)
+    least: Ints = values[order[first]][np.searchsorted(names, groups)]
+    return least
+
+
 def _unfit_for_test(test: Mask, seen: Mask, known: Mask, groups: Callable[[], Ints], findings: dict[str, str]) -> Mask:
     """Mark the `test` rows that the model has `seen`, and the copies of those or of `known` training rows."""
     known, seen = known | seen, test & seen
@@ -109,6 +116,7 @@ def assign(
     given: Ints,
     images: Tensor,
     hashes: Ints,
+    originals: Ints,
     labels: Ints,
     trained_on: Ints | None,
     findings: dict[str, str],
@@ -117,17 +125,18 @@ def assign(
 ) -> Ints:
     """Return TRAIN, VAL, TEST or LEFT_OUT for each row, from the splits that the source has `given` them.
 
+    The choice follows `originals`, the hashes from before any resizing, so that every size gets the same split.
     What a report should say of this is added to `findings`.
     """
     splits = given.copy()
-    groups = cache(lambda: _groups(images, hashes, labels, findings))
+    groups = cache(lambda: _least_in_group(originals, _groups(images, hashes, labels, findings)))
     seen = np.isin(hashes, [] if trained_on is None else trained_on)
     if not (given == TEST).any():
         has_both = (given == TRAIN).any() and (given == VAL).any()
         if not has_both:
             splits[:] = TRAIN
         instead = None
-        if for_audit and has_both and not seen[given == VAL].any():
+        if has_both and not seen.any():
             splits[given == VAL] = TEST
             instead = "its validation images are the test set"
         elif seen.any():

@@ -1,6 +1,5 @@
 """Tensors that stay out of the heap when they are large, and the hashes of their images."""
 
-import hashlib
 import math
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from keyfold.imaging.pixels import digest
 from keyfold.support.errors import OutputError
 from keyfold.support.files import cache_folder
 from keyfold.support.images import to_uint8
@@ -106,11 +106,6 @@ def take(images: Tensor, rows: Tensor) -> Tensor:
         return images.index_select(0, rows.to(images.device))
     parts = (images.index_select(0, some) for some in rows.cpu().split(_rows_per_chunk(images)))
     return join(parts, images.shape[1:], images.dtype, len(rows))
-
-
-def digest(pixels: bytes | memoryview) -> bytes:
-    """Return the eight bytes that stand for one 8-bit image in C×H×W order. Bundles store these."""
-    return hashlib.sha256(pixels).digest()[:8]
 
 
 def hash_images(images: Tensor) -> Ints:

@@ -64,7 +64,12 @@ def fit(image: Image.Image, target: Target) -> bytes:
         padded = Image.new(image.mode, (target.width, target.height), target.fill[: target.channels])
         padded.paste(image, (box[0] - left, box[1] - top))
         image = padded
+    return band_by_band(image)
+
+
+def band_by_band(image: Image.Image) -> bytes:
+    """Return the pixels of an 8-bit grey or RGB image in C×H×W order."""
     if image.width * image.height <= 32 * 32:  # For a tiny image, one call to Pillow is faster than one a band.
         mixed = image.tobytes()
-        return b"".join([mixed[band :: target.channels] for band in range(target.channels)])
+        return b"".join([mixed[band :: len(image.mode)] for band in range(len(image.mode))])
     return b"".join([image.tobytes("raw", band) for band in image.mode])

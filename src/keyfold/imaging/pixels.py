@@ -1,5 +1,6 @@
 """Image files to 8-bit pixels, with Pillow. A strict target refuses a file of which a part would be lost."""
 
+import hashlib
 import io
 import os
 import signal
@@ -7,12 +8,12 @@ import stat
 import threading
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keyfold.imaging import depth
-from keyfold.imaging.geometry import fit
+from keyfold.imaging.geometry import band_by_band, fit
 from keyfold.imaging.target import Range, Target
 from keyfold.imaging.target import TooLarge as TooLarge
 from keyfold.imaging.target import Unreadable as Unreadable
@@ -27,8 +28,18 @@ Item = str | bytes
 
 Shape = tuple[int, int, int]
 
-Result = tuple[Shape, Range | None, bytes]
-"""A file's own C×H×W, its own range of values if it has more than 8 bits, and its decoded pixels."""
+
+class Result(NamedTuple):
+    """What one file holds. If only its header was read, `original` and `pixels` are empty."""
+
+    shape: Shape
+    """Its own C×H×W."""
+    range: Range | None
+    """Its own range of values, if it has more than 8 bits."""
+    original: bytes = b""
+    """A `digest` of the image before it was resized or cropped."""
+    pixels: bytes = b""
+
 
 Results = list[Result | str]
 
@@ -38,7 +49,19 @@ _MAX_PREVIEWS = 32  # The most TIFF pages that are looked at.
 _OPAQUE = 250  # Alpha from this value up counts as opaque.
 _MAX_TRANSLUCENT = 0.75  # Alpha is data if a larger share of the pixels is translucent,
 _MAX_LEVELS = 16  # or if it is nowhere opaque and has more levels than this.
+_WHOLE_PIXELS, _SAMPLED_SIDE = 256 * 256, 64  # The digest of a larger image covers a grid of its pixels.
 _AS_ARRAYS = "pass all the bands as arrays, or save the file without the others"
+
+
+def digest(pixels: bytes | memoryview) -> bytes:
+    """Return the eight bytes that stand for one 8-bit image in C×H×W order. Bundles store these."""
+    return hashlib.sha256(pixels).digest()[:8]
+
+
+def _original(image: Image.Image) -> bytes:
+    if image.width * image.height > _WHOLE_PIXELS:
+        image = image.resize((_SAMPLED_SIDE, _SAMPLED_SIDE), Image.Resampling.NEAREST)
+    return digest(band_by_band(image))
 
 
 def _content(item: Item) -> bytes:
@@ -187,12 +210,15 @@ def read(item: Item, target: Target | None, max_pixels: int = MAX_PIXELS) -> Res
         image = _open(content, max_pixels)
         shape, own = _shape(image), None
         if not target:
-            return shape, depth.own_range(depth.read_values(image, content)[0]) if depth.is_deep(image) else None, b""
+            return Result(
+                shape, depth.own_range(depth.read_values(image, content)[0]) if depth.is_deep(image) else None
+            )
         if target.strict:
             _check_header(image)
             if depth.is_deep(image):
                 image, own = depth.to_eight_bits(image, content, target.value_range)
-        return shape, own, fit(plain(image, target.channels, target), target)
+        image = plain(image, target.channels, target)
+        return Result(shape, own, _original(image), fit(image, target))
     except Unreadable:
         raise
     except Exception as error:  # On damaged input Pillow's decoders raise almost any type.

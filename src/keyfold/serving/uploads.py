@@ -86,7 +86,7 @@ def decode(files: list[bytes], preprocessing: Preprocessing, max_pixels: int) ->
     target, decoded, left = preprocessing.target(), [], max_pixels
     for number, file in enumerate(files, 1):
         try:
-            (_, height, width), _, content = pixels.read(file, target, left)
+            (_, height, width), *_, content = pixels.read(file, target, left)
         except pixels.TooLarge:
             raise TooManyPixels(413, f"image {number} takes the request over {max_pixels:,} pixels") from None
         except pixels.Unreadable as error:
