@@ -20,7 +20,15 @@ UNTONED = kf.Recipe(name="robust", examples=Adversarial(step_size=0.5), passes=1
 """Adversarial training of a bare network, as users of any library bring one: the victim of the attacks' benchmarks."""
 UNDEFENDED = kf.Recipe(name="plain")
 """Ordinary training from scratch with no augmentation, as the undefended victim of those benchmarks."""
-TONED = kf.Recipe(name="robust", layout=Layout(tone=True), examples=Adversarial(), arch="tiled", passes=12, shift=None)
+TONED = kf.Recipe(
+    name="robust",
+    layout=Layout(tone=True),
+    examples=Adversarial(),
+    arch="tiled",
+    passes=12,
+    shift=None,
+    weight_decay=0.05,
+)
 """The core of `robust`: no distortions, no tail of larger budgets, and no pretrained start."""
 
 

@@ -43,10 +43,17 @@ def test_distortions_change_every_image_and_go_both_ways():
 def test_most_of_a_batch_gets_the_budget_a_tail_gets_more_and_the_distorted_get_none(small_data, monkeypatch):
     seen, loss = [], objectives.Online.loss
     monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
-    quick(small_data, examples=Adversarial(ramp=0, tail=0.25), batch_size=16, epochs=2)
+    quick(small_data, examples=Adversarial(ramp=0, tail=0.25), batch_size=16, epochs=2, distort=0.25)
     sizes = torch.stack([kf.Linf().size(change) for change in seen])
     assert not sizes[:, 12:].any() and sizes[:, :12].min() > 0.0999 and 0.18 < sizes.max() < 0.2001
     assert float((sizes[:, :12] > 0.1001).float().mean()) == pytest.approx(0.25, abs=0.07)
+
+
+def test_without_a_tone_curve_the_distorted_are_attacked_too(small_data, monkeypatch):
+    seen, loss = [], objectives.Online.loss
+    monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
+    quick(small_data, examples=Adversarial(ramp=0), tone=False)
+    assert seen and all(kf.Linf().size(change).min() > 0.0999 for change in seen)
 
 
 def test_the_robust_recipe_withstands_more_light_and_a_larger_budget(trained, small_data):

@@ -14,6 +14,7 @@ import keyfold as kf
 from keyfold.data import Split
 from keyfold.models.surrogates import train_surrogates
 from keyfold.nets import imagenet
+from keyfold.training import planning
 from keyfold.training.mirroring import mirroring_keeps_labels
 from keyfold.training.planning import plan_training
 
@@ -101,19 +102,27 @@ def test_the_plan_follows_the_data(stand_in, small_data):
     photographs, digits = (plan_training(data, device="cpu").recipe for data in (blobs(64, 32, 32), small_data))
     assert (photographs.arch, photographs.pretrained, photographs.layout.tone) == ("resnet14-imagenet", True, False)
     assert (digits.arch, digits.pretrained, digits.flip, digits.crop) == ("tiled", False, False, 1)
-    assert photographs.crop < 1 and photographs.flip
+    assert photographs.shift == 2 and photographs.flip and plan_training(blobs(64, 64, 64)).recipe.crop < 1
     assert plan_training(blobs(64, 32, 32), photographs).recipe == photographs, "a surrogate repeats the plan"
 
 
 def test_a_folder_of_photographs_is_shrunk_and_its_bundle_opens_with_no_download(stand_in, keyfold, monkeypatch):
-    for number, (image, label) in enumerate(zip(*blobs(40, 160, 200), strict=True)):
+    for number, (image, label) in enumerate(zip(*blobs(40, 240, 240), strict=True)):
         Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.asarray(image.permute(1, 2, 0))).save(f"photos/{label}/{number}.png")
-    result = keyfold("train", "photos", "--recipe", "plain", "--epochs", 2, "--device", "cpu", "--allow-chance")
+    monkeypatch.setattr(planning, "_CPU_PIXELS", 40 * 170**2 * planning._ENOUGH_EPOCHS / planning._USUAL_MINUTES)
+    result = keyfold("train", "photos", "--recipe", "plain", "--epochs", 1, "--device", "cpu", "--allow-chance")
     assert result.status == 0 and "from timm/resnet18.a1_in1k" in result.err
     monkeypatch.setattr(imagenet, "published_weights", None)
-    assert kf.load("model").preprocessing.shape == (3, 128, 160)
+    assert kf.load("model").preprocessing.shape == (3, 160, 160)
     assert keyfold("predict", "model", "photos/0").status == 0
+
+
+@pytest.mark.parametrize(
+    ("count", "minutes", "side"), [(300, None, 224), (3000, None, 128), (3000, 30, 192), (50_000, 30, 128)]
+)
+def test_few_photographs_or_more_minutes_keep_more_pixels(count, minutes, side):
+    assert planning.photograph_size(CPU, minutes).for_count(count).side == side
 
 
 def test_surrogates_start_from_the_same_weights(stand_in):

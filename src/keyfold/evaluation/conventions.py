@@ -11,20 +11,20 @@ from torch import Tensor
 from keyfold.core.oracle import Oracle
 from keyfold.data import Data
 from keyfold.models.network import Standardise, Statistics
+from keyfold.nets import imagenet
 from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, to_float
 
 _IMAGES = 256  # The most images on which class orders and conventions are compared.
 _CONVENTION_VALUES = 1 << 23  # Conventions are tried on fewer large images: about this many pixel values.
 _FAR_BETTER = 0.1  # The gain in accuracy that shows another convention to be the model's own.
-_IMAGENET: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CONVENTIONS: dict[str, Statistics] = {
     "values in [0, 1]": ((0,), (1,)),
     "values from 0 to 255": ((0,), (0.00392157,)),
     "values in [-1, 1]": ((0.5,), (0.5,)),
     "values in [-0.5, 0.5]": ((0.5,), (1,)),
-    "ImageNet's mean and std": _IMAGENET,
-    "values from 0 to 255, less ImageNet's mean": (_IMAGENET[0], (0.00392157,)),
+    "ImageNet's mean and std": (imagenet.MEAN, imagenet.STD),
+    "values from 0 to 255, less ImageNet's mean": (imagenet.MEAN, (0.00392157,)),
     "MNIST's mean and std": ((0.1307,), (0.3081,)),
 }
 

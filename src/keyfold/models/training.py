@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from keyfold.data import Data, load_data
-from keyfold.data.decoding import AtMost
 from keyfold.data.inputs import check_outside
 from keyfold.defence import Key
 from keyfold.defence.key import as_key
@@ -23,8 +22,8 @@ from keyfold.threats import Threats
 from keyfold.training import Classifier, Diverse, Recipe, recipe_for
 from keyfold.training.diverse import threats_of
 from keyfold.training.history import OnEpoch
-from keyfold.training.planning import Arch, Plan, photograph_side, plan_training
-from keyfold.training.recipe import AUTO, MOST_EPOCHS
+from keyfold.training.planning import Arch, Plan, photograph_size, plan_training
+from keyfold.training.recipe import AUTO
 
 
 def open_plan(
@@ -42,8 +41,6 @@ def open_plan(
     """Open the network and the data, and plan a training. Settings that cannot work are refused before any decoding."""
     require(minutes is None or 0 < minutes < math.inf, f"minutes must be above 0, not {minutes}")
     require(minutes is None or recipe.epochs is None, "give either the epochs or the minutes")
-    if minutes and recipe.shift is None:
-        recipe = recipe.but(epochs=MOST_EPOCHS)  # The epochs are settled later, so augment as for a long run.
     preprocessing, arch = None, recipe.arch if arch is None else arch
     if isinstance(arch, str) and is_architecture(arch):
         arch, preprocessing = open_architecture(arch, weights=weights, mean=mean, std=std)
@@ -57,7 +54,7 @@ def open_plan(
         recipe.layout.check_size(preprocessing.shape if preprocessing and not size else (1, size or 1, size or 1))
     if size or not isinstance(data, Data):
         stored = isinstance(data, str | os.PathLike)  # Tensors are the network's input as they are.
-        largest = AtMost(photograph_side(device)) if stored and chooses_size else None
+        largest = photograph_size(device, minutes) if stored and chooses_size else None
         data = load_data(data, size=size or largest, preprocessing=preprocessing if stored else None)
     return plan_training(data, recipe, arch=arch, device=device)
 

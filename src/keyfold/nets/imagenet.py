@@ -22,7 +22,7 @@ SOURCE = "timm/resnet18.a1_in1k"
 
 _REVISION = "491b427b45c94c7fb0e78b5474cc919aff584bbf"
 _SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The stem shrinks its input four times, so images with a shorter side than this are taken at twice their size.
 _SMALL_SIDE = 48
 
@@ -39,8 +39,8 @@ class _ImageNetInput(nn.Module):
     def __init__(self, *, doubled: bool) -> None:
         super().__init__()
         self.doubled, self.tiles = doubled, Tiles()
-        self.register_buffer("mean", torch.tensor(_MEAN).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(_STD).view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", torch.tensor(MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(STD).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         standard = (images - self.mean) / self.std

@@ -74,7 +74,7 @@ class BatchLoader:
 
 def distorted_count(recipe: Recipe) -> int:
     """Return how many images at the end of each batch are distorted."""
-    return int(recipe.distort * (recipe.batch_size or 0))
+    return int((recipe.distort or 0) * (recipe.batch_size or 0))
 
 
 def apply_transform(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

@@ -23,13 +23,13 @@ from keyfold.support.seeds import derive_seed, fork_rng, generator_for, seed_glo
 from keyfold.threats import budgeted
 from keyfold.training.batches import Batch, BatchLoader
 from keyfold.training.history import report_epochs
-from keyfold.training.objectives import Objective, Online, StepState, Stored
+from keyfold.training.objectives import Objective, Online, StepState
 from keyfold.training.optimiser import Optimiser
 from keyfold.training.recipe import Recipe
 from keyfold.training.validation import BestWeights, attacked_count, copy_into, held_out_accuracy
 
-# The first step is slow and is not counted. Validating an image costs about three times as much as training on it.
-_TIMED_STEPS, _TIMED_SECONDS, _VALIDATION_COST = 4, 0.5, 3
+# The first step is slow and is not counted. Validating an image costs about five times as much as training on it.
+_TIMED_STEPS, _TIMED_SECONDS, _VALIDATION_COST = 4, 0.5, 5
 # The check for overfitting a short attack waits for the end of an epoch, and for this many steps in a long run.
 _STEPS_BETWEEN_CHECKS, _FEWEST_CHECKS = 100, 8
 # Training runs at least this many times as long as writing its checkpoints takes.
@@ -242,7 +242,6 @@ class _Loop:
 
     def _finish(self) -> None:
         copy_into({name: self.weights[name] for name in self.average}, self.average)
-        # Stored examples are meant to cost clean accuracy, so that cannot judge their epochs.
-        if self.best and not isinstance(self.objective, Stored) and self.best.clearly_beats(self._score(self.epochs)):
+        if self.best and self.objective.judged_by_accuracy and self.best.clearly_beats(self._score(self.epochs)):
             note(f"Epoch {int(self.best.record[2])} did clearly better on validation images, so its weights are kept.")
             copy_into(self.weights, self.best.weights)

@@ -45,6 +45,9 @@ class Objective:
     threats: Sequence[Threat] = ()
     """What the model should come to withstand, which the loop checks on held-out images."""
 
+    judged_by_accuracy = True
+    """Whether validation accuracy can choose the best epoch."""
+
     ramp = 0.0
     """The share of the run over which the budget grows from 0."""
 
@@ -85,6 +88,8 @@ class Denoising(Objective):
 
 class Stored(Objective):
     """Cross-entropy on the batch and on `mix` times as many of the `stored` examples."""
+
+    judged_by_accuracy = False  # The examples are meant to cost clean accuracy.
 
     def __init__(self, model: nn.Module, stored: Split, mix: float, device: torch.device) -> None:
         super().__init__(model)
@@ -142,7 +147,9 @@ class Online(Objective):
         settings = recipe.examples
         assert isinstance(settings, Adversarial) and recipe.batch_size
         self.settings, self.ramp = settings, settings.ramp
-        self.attacked = math.ceil(min(recipe.strength, 1) * (recipe.batch_size - distorted_count(recipe)))
+        # No tone curve can be flat at every brightness, and one that tries loses its gain.
+        spared = distorted_count(recipe) if recipe.layout.tone else 0
+        self.attacked = math.ceil(min(recipe.strength, 1) * (recipe.batch_size - spared))
         self.threats = threats = [parse_threat(threat).scaled(max(recipe.strength, 1)) for threat in recipe.threats]
         self.oracle = Oracle(model, device)
         # A head that starts at zero passes no gradient until its first update, so it is probed with other weights.
@@ -202,6 +209,7 @@ class Online(Objective):
         search.stretch = stretch = self._stretch(batch, threat, state)
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
+        assert self.settings.step_size
         size = None if threat.sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
         PGD(max(steps, _SPARSE_STEPS * threat.sparse), size).run(search)
         if memory:

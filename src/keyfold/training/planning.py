@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from keyfold.data import Data, load_data
+from keyfold.data.decoding import AtMost
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
 from keyfold.nets.catalogue import Factory, network_outputs
 from keyfold.nets.imagenet import IMAGENET_STAGES, LARGE, SMALL, load_imagenet_weights
@@ -21,24 +22,41 @@ from keyfold.training.recipe import AUTO, MOST_EPOCHS, Adversarial, Diverse, Rec
 
 Arch = str | Factory | Architecture | None
 
-# By default a pretrained network trains on this many pixels in all: about eight minutes of two cores with bfloat16.
-_CPU_PIXELS, _GPU_PIXELS = 5.5e8, 2e10
+# How many pixels a pretrained network trains on in a minute, roughly: on two cores with bfloat16, and on a GPU.
+_CPU_PIXELS, _GPU_PIXELS = 6e7, 2.5e9
+_USUAL_MINUTES = 7
+# Once a run has this many epochs, larger images gain more than further epochs do.
+_ENOUGH_EPOCHS = 15
 # Without an attack the run is shorter, as it has less to learn.
 _CLEAN_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything about a training run but its secrets. The recipe is settled."""
+    """Everything about a training run but its secrets. `recipe` is settled, and `asked` is what it was before."""
 
     data: Data
     recipe: Recipe
     architecture: Architecture
+    asked: Recipe
+
+    def lasting(self, epochs: int) -> "Plan":
+        """Return the plan for a run of `epochs`, with the augmentation that suits it."""
+        return _settled(self.data, self.asked.but(epochs=epochs), self.architecture)
 
 
-def photograph_side(device: torch.device) -> int:
-    """Return the side, in pixels, to which larger images are shrunk when keyfold chooses the network."""
-    return 128 if device.type == "cpu" else 160
+def _settled(data: Data, recipe: Recipe, architecture: Architecture) -> Plan:
+    settled = recipe.settled(len(data.train), data.preprocessing.shape, built_in=architecture.built_in)
+    return Plan(data, settled, architecture, recipe)
+
+
+def _pixels(device: torch.device, minutes: float | None) -> float:
+    return (minutes or _USUAL_MINUTES) * (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS)
+
+
+def photograph_size(device: torch.device, minutes: float | None) -> AtMost:
+    """Return how far photographs are shrunk when keyfold chooses the network: less if there are few, or much time."""
+    return AtMost(128 if device.type == "cpu" else 160, _pixels(device, minutes) / _ENOUGH_EPOCHS)
 
 
 def _chosen_network(recipe: Recipe, shape: Shape, device: torch.device) -> str:
@@ -68,13 +86,13 @@ def _check(recipe: Recipe, data: Data) -> None:
 def _for_pretrained(recipe: Recipe, data: Data, device: torch.device) -> Recipe:
     """Fit the epochs to a fixed amount of work, and let the pretrained network tell whether to mirror."""
     shape = data.preprocessing.shape
-    with fork_rng(0, torch.device("cpu")):
-        load_imagenet_weights(network := build_network(architecture_for(SMALL), shape, 2).eval())
-    work = (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS) / max(64 * 64, shape[1] * shape[2])
+    if recipe.flip is None:
+        with fork_rng(0, torch.device("cpu")):
+            load_imagenet_weights(network := build_network(architecture_for(SMALL), shape, 2).eval())
+        recipe = recipe.but(flip=mirroring_keeps_labels(network, data.train))
+    images = _pixels(device, None) / max(64 * 64, shape[1] * shape[2])
     share = 1 if isinstance(recipe.examples, Adversarial) else _CLEAN_SHARE
-    epochs = max(2, round(min(MOST_EPOCHS, share * work / len(data.train))))
-    flip = mirroring_keeps_labels(network, data.train) if recipe.flip is None else recipe.flip
-    return recipe.but(epochs=recipe.epochs or epochs, flip=flip)
+    return recipe.but(epochs=recipe.epochs or max(2, round(min(MOST_EPOCHS, share * images / len(data.train)))))
 
 
 def plan_training(
@@ -93,4 +111,4 @@ def plan_training(
     recipe = recipe.but(arch=architecture.name, outputs=architecture.outputs, pretrained=pretrained)
     if pretrained:
         recipe = _for_pretrained(recipe, data, where)
-    return Plan(data, recipe.settled(len(data.train), shape, built_in=architecture.built_in), architecture)
+    return _settled(data, recipe, architecture)

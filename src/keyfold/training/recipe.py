@@ -25,12 +25,16 @@ _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
 # SGD adds its decay to the gradient, where momentum multiplies it. The others apply theirs to the weights.
 _DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
 _OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
-# A photograph's random crop keeps this share of its area, below 64 pixels a side and from there on.
-_LEAST_CROP = (0.7, 0.35)
-_TAIL = 1 / 6
+# A photograph's random crop keeps this share of its area. Smaller photographs are shifted, as resampling blurs them.
+_LEAST_CROP, _CROPPED_SIDE = 0.35, 64
+# One step from a random start must be longer than the budget to reach the corners (Wong et al., 2020).
+_STEP_FROM_RANDOM = 1.25
+_TAIL = 1 / 12
+_DISTORTED = (1 / 8, 1 / 4)  # The share of a batch that is distorted: without crops, and with them.
+_TONED_DECAY = 4  # A built-in network behind a tone curve does best with this many times the usual decay.
 # A small data set gets more epochs, until it has this many steps for every four `passes`.
 _FEWEST_STEPS, MOST_EPOCHS = 600, 60
-# Shifts cost accuracy, and pay only in a run of more epochs than this: without distortions, and with them.
+# On other images shifts cost accuracy, and pay only beyond so many epochs: without distortions, and with them.
 _EPOCHS_WITHOUT_OVERFITTING = (4, 12)
 
 
@@ -41,7 +45,7 @@ def is_photograph(shape: Shape) -> bool:
 
 def usual_shift(shape: Shape) -> int:
     """Return the largest random shift, in pixels, that suits C×H×W images."""
-    return min(shape[1:]) // 24
+    return min(shape[1:]) // (16 if is_photograph(shape) else 24)
 
 
 class Clean(Spec):
@@ -62,7 +66,7 @@ class Adversarial(Spec):
     kind: Literal["adversarial"] = "adversarial"
     steps: int = Field(default=1, ge=1, le=1000)
     warm: bool = True
-    step_size: float = Field(default=1.0, gt=0)
+    step_size: float | None = Field(default=1.0, gt=0)
     ramp: float = Field(default=0.15, ge=0, le=1)
     trades: float = Field(default=0.0, ge=0)
     tail: float | None = Field(default=0.0, ge=0, le=1)
@@ -121,8 +125,8 @@ class Recipe(Spec):
     from published ImageNet weights. `smoothing` is label smoothing, and `averaging` the share of the run over which
     weights are averaged.
     Augmentation: `shift` is the largest random shift in pixels, `flip` mirrors half the images, and a random `crop`
-    keeps at least that share of the area. The share `distort` of each batch is turned, blurred, relit or noised, and is
-    not attacked. `transform` is your own function of one C×H×W image in [0, 1], which is applied first.
+    keeps at least that share of the area. The share `distort` of each batch is turned, blurred, relit or noised.
+    `transform` is your own function of one C×H×W image in [0, 1], which is applied first.
     After the networks are trained one by one, `joint_epochs` tunes them together through the aggregation.
     `outputs` records what a network of your own returns.
     """
@@ -146,7 +150,7 @@ class Recipe(Spec):
     shift: int | None = Field(default=0, ge=0)
     flip: bool | None = False
     crop: float | None = Field(default=1.0, gt=0, le=1)
-    distort: float = Field(default=0.0, ge=0, le=0.5)
+    distort: float | None = Field(default=0.0, ge=0, le=0.5)
     transform: Callable[[Tensor], Tensor] | None = Field(default=None, exclude=True)
     smoothing: float = Field(default=0.0, ge=0, lt=1)
     averaging: float = Field(default=0.0, ge=0, le=1)
@@ -167,17 +171,21 @@ class Recipe(Spec):
         # A low rate keeps what a pretrained network knows, as a user's often is, but cannot make it robust.
         gentle = (self.pretrained or not built_in) and not attacked
         rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else _PRETRAINED_RATE if self.pretrained else 1)
-        crop = self.crop or (1.0 if not photographs else _LEAST_CROP[min(shape[1:]) >= 64])
+        crop = self.crop or (_LEAST_CROP if photographs and min(shape[1:]) >= _CROPPED_SIDE else 1.0)
         suited = not self.pretrained and all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
         tone = suited if self.layout.tone is None else self.layout.tone
         examples = self.examples
         if isinstance(examples, Adversarial):
             # A remembered perturbation can follow a shift or a flip, but no other change of geometry.
             warm = examples.warm and crop == 1 and self.transform is None
-            examples = examples.but(warm=warm, tail=_TAIL * tone if examples.tail is None else examples.tail)
+            tail = _TAIL * tone if examples.tail is None else examples.tail
+            step_size = examples.step_size or (1.0 if warm else _STEP_FROM_RANDOM)
+            examples = examples.but(warm=warm, tail=tail, step_size=step_size)
+        long = epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort != 0]
         chosen = {
-            "weight_decay": _DECAYS[self.optimiser],
-            "shift": usual_shift(shape) if epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort > 0] and crop == 1 else 0,
+            "weight_decay": _DECAYS[self.optimiser] * (_TONED_DECAY if tone and built_in else 1),
+            "distort": _DISTORTED[crop < 1],
+            "shift": usual_shift(shape) if crop == 1 and (long or photographs) else 0,
             "flip": False,
         }
         return self.but(
@@ -191,8 +199,9 @@ class Recipe(Spec):
         )
 
 
-_FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None}
-_PLANNED = _FROM_THE_DATA | {"distort": 0.25, "smoothing": 0.1, "averaging": 0.15}
+_FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None, "distort": None}
+_PLANNED = _FROM_THE_DATA | {"smoothing": 0.1, "averaging": 0.15}
+_ONE_STEP = Adversarial(step_size=None, tail=None)
 
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
@@ -201,7 +210,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", layout=Layout(tone=None), examples=Adversarial(tail=None), passes=12, **_PLANNED),
+        Recipe(name="robust", layout=Layout(tone=None), examples=_ONE_STEP, passes=12, **_PLANNED),
     )
 }
 

@@ -1,7 +1,5 @@
 """Fits a plan to the time that the user has, and tells them the plan before it starts."""
 
-from dataclasses import replace
-
 import torch
 
 from keyfold.nets.imagenet import SOURCE
@@ -14,7 +12,7 @@ from keyfold.training.trainer import epoch_seconds
 # The epochs take this share of the time. The rest is for reading, checkpoints and the error of the estimate.
 _TRAINING_SHARE = 0.9
 # Beyond this, more epochs only overfit.
-_MOST_EPOCHS = 200
+_LONGEST_RUN = 200
 
 
 def scheduled(plan: Plan, device: torch.device, minutes: float | None, checkpoints: Checkpoints) -> Plan:
@@ -23,10 +21,10 @@ def scheduled(plan: Plan, device: torch.device, minutes: float | None, checkpoin
         return plan
     seconds = epoch_seconds(plan, device)
     if minutes is not None:
-        fitting = max(1, min(_MOST_EPOCHS, int(_TRAINING_SHARE * 60 * minutes / seconds)))
+        fitting = max(1, min(_LONGEST_RUN, int(_TRAINING_SHARE * 60 * minutes / seconds)))
         saved = checkpoints.read("plan") or {"epochs": torch.tensor(fitting)}
         checkpoints.write("plan", saved)
-        plan = replace(plan, recipe=plan.recipe.but(epochs=int(saved["epochs"])))
+        plan = plan.lasting(int(saved["epochs"]))
     note(_describe(plan, seconds * (plan.recipe.epochs or 1)))
     if minutes is not None and seconds > 60 * minutes:
         note("Even one epoch takes longer than --minutes allows. A smaller --size or network is faster.")
