@@ -43,12 +43,11 @@ def prepare(title, options):
     return model, (images / 255).to(options.device), labels.to(options.device)
 
 
-def survive_autoattack(model, images, labels, threat, parts=4):
-    """Mark the images that the model gets right, both clean and after the first `parts` of standard AutoAttack."""
+def survive_autoattack(model, images, labels, threat, batch=128):
+    """Mark the images that the model gets right, both clean and after standard AutoAttack."""
     peer = AutoAttack(model, norm=threat.name.capitalize(), eps=threat.budget, seed=0, device=images.device)
-    peer.attacks_to_run = peer.attacks_to_run[:parts]
     peer.apgd_targeted.n_target_classes = peer.fab.n_target_classes = min(9, model(images[:1]).shape[1] - 1)
-    found, _ = peer.run_standard_evaluation(images, labels, batch_size=128 if images.is_cpu else len(images))
+    found, _ = peer.run_standard_evaluation(images, labels, batch_size=batch if images.is_cpu else len(images))
     return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
 
 

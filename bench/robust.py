@@ -7,6 +7,7 @@ import argparse
 import math
 import re
 import time
+import warnings
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -16,8 +17,8 @@ import torch
 import keyfold as kf
 from bench import jobs
 from bench.common import THREATS, TONED, UNDEFENDED, print_table, timed
-from bench.corruptions import CORRUPTIONS, corrupted
 from keyfold.core.losses import Goal, lead, log_odds
+from keyfold.evaluation.corruptions import CORRUPTIONS, corrupted
 from keyfold.support.progress import show_progress
 from keyfold.threats import parse_threat
 from keyfold.training import Adversarial
@@ -40,7 +41,7 @@ LONG = {"examples": Adversarial(steps=2, step_size=0.5, trades=5), "epochs": 44}
 
 # name: data, changes to the recipe, what is measured after training
 RUNS = {
-    "flowers": ("flowers", {}, ("white-box", "two APGDs", "corruptions")),
+    "flowers": ("flowers", {}, ("white-box", "AutoAttack", "corruptions")),
     "flowers, plain": ("flowers", PLAIN, ("corruptions",)),
     "flowers, 30 minutes": ("flowers", {"minutes": 30}, ("white-box",)),
     "Fashion-MNIST": ("fashion", {}, (*GREY_CHECKS, "larger budgets")),
@@ -60,6 +61,11 @@ RUNS = {
     "GPU: CIFAR-10": ("cifar", {}, ("white-box", "AutoAttack")),
     "GPU: ResNet18": ("cifar", RESNET18, ("white-box",)),
     "GPU: ResNet18, long": ("cifar", RESNET18 | LONG, ("white-box", "AutoAttack")),
+}
+CHANGES = {
+    f"{name} {number}" if len(one.variants) > 1 else name: change
+    for name, one in CORRUPTIONS.items()
+    for number, change in enumerate(one.variants, 1)
 }
 UNBALANCED = {0: 350, 2: 100, 4: 50}  # T-shirts, pullovers and coats, which are easily confused
 
@@ -93,6 +99,13 @@ def survive_among_the_tones(model, images, labels, budget, steps=50):
     return still_robust
 
 
+def frozen_for_queries(model, example):
+    """Return the same function in float32. Passes with no gradient, most of AutoAttack's, take fused kernels."""
+    with warnings.catch_warnings(action="ignore"):
+        frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, example))
+    return lambda images: model(images) if images.requires_grad else frozen(images)
+
+
 def accuracy(model, images, labels):
     return float((model.predict(images).labels == labels).float().mean())
 
@@ -112,17 +125,20 @@ def measure(name, options):
     model = kf.load(folder, device=options.device).requires_grad_(False)
     data = kf.load_data(data, preprocessing=model.preprocessing, trained_on=model.trained_on)
     images, labels = (part.to(options.device) for part in data.test[: options.images])
-    if check in ("AutoAttack", "two APGDs"):
+    if check == "AutoAttack":
         from bench.audit import survive_autoattack  # only this check needs the peers
 
         images, labels = images[: options.autoattack], labels[: options.autoattack]
-        peer = partial(survive_autoattack, model, images / 255, labels, threat, 4 if check == "AutoAttack" else 2)
+        # Batches that fit the cache make AutoAttack faster on a CPU, and change nothing else.
+        batch = max(8, (1 << 19) // images[0].numel())
+        victim = frozen_for_queries(model, images[:batch] / 255) if model.recipe.pretrained and images.is_cpu else model
+        peer = partial(survive_autoattack, victim, images / 255, labels, threat, batch)
         still_robust, seconds = timed(peer, options.device)
-        ours = kf.audit(model, (images, labels), attackers=["white_box"]).robust_accuracy["white_box"]
-        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds, "ours on those": ours}
+        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds, "theirs": still_robust.tolist()}
     if check == "corruptions":
         return {"all clean": accuracy(model, *data.test)} | {
-            name: accuracy(model, corrupted(data.test.images, name), data.test.labels) for name in CORRUPTIONS
+            name: accuracy(model, torch.cat(list(corrupted(data.test.images, change))), data.test.labels)
+            for name, change in CHANGES.items()
         }
     if check == "larger budgets":
         audit = partial(kf.audit, model, data, limit=options.images, attackers=["white_box"])
@@ -134,7 +150,9 @@ def measure(name, options):
         alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
         return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"]} | alone
     report = kf.audit(model, data, limit=options.images, attackers=["white_box"])
-    return {"clean": report.clean_accuracy, "audit, s": report.seconds} | report.robust_accuracy
+    ours = report.per_image.robust["white_box"][: options.autoattack]
+    found = {"clean": report.clean_accuracy, "audit, s": report.seconds, "ours on those": sum(ours) / len(ours)}
+    return found | report.robust_accuracy | {"ours": ours, "images": report.images}
 
 
 def main():
@@ -152,7 +170,6 @@ def main():
         "clean",
         "white_box",
         "AutoAttack",
-        "two APGDs",
         "among the tones",
         "ours on those",
         *(f"×{one}" for one in MULTIPLES),
@@ -168,7 +185,7 @@ def main():
         for run, row in runs.items()
     ]
     print_table(["run", "training, s", "processor, s", "audit, s", "AutoAttack, s", *figures], lines)
-    columns = ["all clean", *CORRUPTIONS]
+    columns = ["all clean", *CHANGES]
     lines = [[run, *(f"{row[one]:.1%}" for one in columns)] for run, row in runs.items() if "all clean" in row]
     print_table(["run", *columns], lines)
 

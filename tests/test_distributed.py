@@ -126,7 +126,7 @@ def test_a_worker_is_sent_its_own_channels_key_and_no_other(nodes, plan, local, 
 def test_an_audit_equals_the_local_one(nodes, plan, local):
     def audit():
         report = kf.audit(local, plan.data, kf.Linf(0.03), attackers=["white_box"], effort="quick", allow_chance=True)
-        return report.model_dump(exclude={"seconds"})
+        return report.model_dump(exclude={"seconds": True, "provenance": {"date"}})
 
     with kf.cluster(None):
         expected = audit()

@@ -10,6 +10,7 @@ from keyfold.attacks.catalogue import method_named
 from keyfold.defence import Ensemble, Layout
 from keyfold.defence.tone import PIECES, THROUGH_THE_CURVE, ToneCurve
 from keyfold.defence.tone_jumps import ToneJumps
+from keyfold.defence.tone_pgd import TonePGD
 from keyfold.nets import architecture_for, build_network
 from keyfold.training import recipe_for
 
@@ -121,3 +122,15 @@ def test_the_default_network_takes_any_size_and_sees_every_pixel(shape):
     images = torch.rand(4, *shape, requires_grad=True)
     logits = network(images)
     assert logits.shape == (4, 5) and torch.autograd.grad(logits.sum(), images)[0].any(0).all()
+
+
+def test_pgd_behind_the_curve_reaches_the_best_corner_and_joins_the_audit():
+    weights = torch.tensor([1.0, -2.0, 3.0, -1.0])
+    model, images = linear_model(weights, 100.0, rise=10), torch.tensor([0.15, 0.27, 0.05, 0.9]).view(1, 1, 1, 4)
+    bent(model.members[0].tone, 0)
+    found = kf.attack(model, images, [0], kf.Linf(0.1), TonePGD(10), stop_early=False)
+    torch.testing.assert_close(found.images, (images + 0.1 * weights.sign()).clamp(0, 1), atol=1e-4, rtol=0)
+    lead = 100 + float(model(found.images).diff().detach())
+    model.members[0].network[1].bias.data[0] = lead + 1e-3
+    report = kf.audit(model, (images, [0]), kf.Linf(0.1), attackers="white_box", effort="quick")
+    assert report.robust_accuracy["white_box"] == 1 and "TonePGD" in {run.method for run in report.attacks}

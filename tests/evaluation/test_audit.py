@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import keyfold as kf
-from keyfold.evaluation import auditor
+from keyfold.evaluation import phases
 from keyfold.training import loop
 
 QUICK = {"effort": "quick", "limit": 24}
@@ -123,11 +123,11 @@ def test_the_model_and_the_generators_are_left_as_they_were(small_data):
 
 
 def test_an_interrupted_audit_goes_on_but_only_from_its_own_state(trained, small_data, tmp_path, monkeypatch):
-    monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 8)
-    model, calls, audit_shard = trained("plain"), [], auditor.audit_shard
+    monkeypatch.setitem(phases._LARGEST_SHARD, "cpu", 8)
+    model, calls, audit_shard = trained("plain"), [], phases.audit_shard
 
     def counted(config, shard, device):
-        calls.append(shard[0])
+        calls.append(shard.first)
         if calls == [0, 8, 16]:
             raise KeyboardInterrupt
         return audit_shard(config, shard, device)
@@ -138,7 +138,7 @@ def test_an_interrupted_audit_goes_on_but_only_from_its_own_state(trained, small
         return calls[1:], report.per_image
 
     unbroken = kf.audit(model, small_data.test, "linf:0.05", **WHITE)
-    monkeypatch.setattr(auditor, "audit_shard", counted)
+    monkeypatch.setattr(phases, "audit_shard", counted)
     with pytest.raises(KeyboardInterrupt):
         kf.audit(model, small_data.test, "linf:0.05", checkpoints=tmp_path, **WHITE)
     assert shards_run() == ([16], unbroken.per_image)

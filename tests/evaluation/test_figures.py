@@ -11,7 +11,7 @@ from torch import nn
 import keyfold as kf
 from keyfold.core.victim import Response
 from keyfold.defence import Layout, Selection
-from keyfold.evaluation import auditor
+from keyfold.evaluation import phases
 from keyfold.evaluation.tally import interval
 from keyfold.evaluation.white_box import WhiteBox
 
@@ -122,7 +122,7 @@ def test_a_masked_model_audits_no_higher_than_the_unmasked(unmasked, name):
 
 
 def test_masking_in_one_shard_makes_the_others_escalate(monkeypatch):
-    monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 20)
+    monkeypatch.setitem(phases._LARGEST_SHARD, "cpu", 20)
     network, images, labels, *_ = linear(2, count=40)
     images[:20, 0, 0, 0] = 0.1
     labels = network(images).argmax(1)
@@ -135,17 +135,17 @@ def test_masking_in_one_shard_makes_the_others_escalate(monkeypatch):
 
 
 def test_a_shard_that_escalated_under_another_threat_escalates_under_the_masked_one_too(monkeypatch):
-    monkeypatch.setitem(auditor._LARGEST_SHARD, "cpu", 20)
+    monkeypatch.setitem(phases._LARGEST_SHARD, "cpu", 20)
     network, images, *_ = linear(2, count=40)
-    reruns, real = [], auditor.audit_shard
+    reruns, real = [], phases.audit_shard
 
     def masked_under_one_threat(config, job, device):
         result = json.loads(real(config, job, device)["json"].numpy().tobytes())
-        result["escalation_breaks"] = {"l2:0.1": 0} if job[0] else {"linf:0.02": 20}
-        reruns.extend([job[0]] * config.escalate)
+        result["escalation_breaks"] = {"l2:0.1": 0} if job.first else {"linf:0.02": 20}
+        reruns.extend([job.first] * config.escalate)
         return {"json": torch.frombuffer(bytearray(json.dumps(result).encode()), dtype=torch.uint8)}
 
-    monkeypatch.setattr(auditor, "audit_shard", masked_under_one_threat)
+    monkeypatch.setattr(phases, "audit_shard", masked_under_one_threat)
     kf.audit(network, (images, network(images).argmax(1)), ["linf:0.02", "l2:0.1"], effort="quick", **WHITE)
     assert reruns == [20]
 

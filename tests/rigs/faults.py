@@ -153,7 +153,7 @@ def figures(report):
     """Return a `report.json` without the work that it took, of which a resumed run does less."""
 
     def timeless(fields):
-        return {name: value for name, value in fields.items() if name != "seconds"}
+        return {name: value for name, value in fields.items() if name not in ("seconds", "date", "command")}
 
     fields = json.loads(report.read_text(), object_hook=timeless)
     return fields | {"passes": None} if "paper" in fields else fields

@@ -12,7 +12,7 @@ from PIL import Image
 
 import keyfold as kf
 from keyfold.data import Split
-from keyfold.models.surrogates import train_surrogates
+from keyfold.models.surrogates import SurrogatePlans
 from keyfold.nets import imagenet
 from keyfold.training import planning
 from keyfold.training.mirroring import mirroring_keeps_labels
@@ -101,7 +101,7 @@ def test_mirroring_is_used_only_if_no_class_has_a_direction(stand_in):
 def test_the_plan_follows_the_data(stand_in, small_data):
     photographs, digits = (plan_training(data, device="cpu").recipe for data in (blobs(64, 32, 32), small_data))
     assert (photographs.arch, photographs.pretrained, photographs.layout.tone) == ("resnet14-imagenet", True, False)
-    assert (digits.arch, digits.pretrained, digits.flip, digits.crop) == ("tiled", False, False, 1)
+    assert (digits.arch, digits.pretrained, digits.flip, digits.crop) == ("tiled-32", False, False, 1)
     assert photographs.shift == 2 and photographs.flip and plan_training(blobs(64, 64, 64)).recipe.crop < 1
     assert plan_training(blobs(64, 32, 32), photographs).recipe == photographs, "a surrogate repeats the plan"
 
@@ -128,7 +128,7 @@ def test_few_photographs_or_more_minutes_keep_more_pixels(count, minutes, side):
 def test_surrogates_start_from_the_same_weights(stand_in):
     data = kf.load_data(blobs(40, 32, 32))
     model = kf.train(data, epochs=1, learning_rate=1e-9, allow_chance=True, device="cpu")
-    for surrogate in train_surrogates(model, data, [kf.Linf(0.03)], 1, CPU):
+    for surrogate in SurrogatePlans(model, data, [kf.Linf(0.03)], 1, CPU).train():
         torch.testing.assert_close(*(one.members[0].network[1].weight for one in (surrogate, model)), atol=0.01, rtol=0)
 
 
@@ -142,7 +142,7 @@ def test_without_the_hub_the_error_names_the_way_to_train_from_scratch(monkeypat
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         with pytest.raises(kf.KeyfoldError, match=f"{cause}.*--no-pretrained"):
             kf.train(blobs(40, 32, 32))
-    assert kf.train(blobs(40, 32, 32), pretrained=False, epochs=1, allow_chance=True).recipe.arch == "tiled"
+    assert kf.train(blobs(40, 32, 32), pretrained=False, epochs=1, allow_chance=True).recipe.arch == "tiled-32"
 
 
 def test_without_the_hub_an_audit_says_why_it_has_no_surrogates(monkeypatch):

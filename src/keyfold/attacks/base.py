@@ -106,6 +106,11 @@ class Stage:
     warm_start: bool = False
     """Start from the best attempt so far."""
 
+    @property
+    def takes_close_calls(self) -> bool:
+        """Whether it chooses its images by the margins that earlier stages have left, as only an audit can."""
+        return self.within < math.inf
+
     def path_names(self, victim: Victim, threat: Threat) -> list[str | None]:
         """Return the gradient paths to run the attack through. A query attack needs none, and runs once."""
         return (

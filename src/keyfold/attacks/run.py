@@ -115,6 +115,7 @@ def run_adaptively(
     result = run_attack(oracle, images, goal, threat, method, seed, **options)
     eight_bit = options.get("eight_bit", False)
     stages = stages_of(oracle.victim, threat, _ADAPTIVE_STEPS) if method.access == Access.GRADIENTS else []
+    stages = [stage for stage in stages if not stage.takes_close_calls]
     for stage, name in ((one, name) for one in stages for name in one.path_names(oracle.victim, threat)):
         rows = (~result.success | (threat.budget is None)).nonzero()[:, 0]
         if len(rows):

@@ -64,7 +64,7 @@ def attack(
     from keyfold.core.oracle import Access
     from keyfold.data.inputs import check_outside, check_outside_images
     from keyfold.evaluation.examples import PICTURE, TABLE, ExamplesFolder, make_examples
-    from keyfold.evaluation.model_info import prepare_audit
+    from keyfold.evaluation.model_info import audit_data, prepare_audit
     from keyfold.support.devices import choose_device
     from keyfold.threats import parse_threat
 
@@ -82,7 +82,8 @@ def attack(
         check_fit(chosen, threat, Access.GRADIENTS, targeted=target is not None)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
-        info = prepare_audit(opened.model, loaded, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
+        fitted = audit_data(opened.model, loaded, unlabelled=unlabelled)
+        info = prepare_audit(opened.model, fitted, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
         classes = info.data.classes
         threat.check_shape(info.data.test.images.shape[1:])
         goal = None if target is None else _class_index(target, classes)

@@ -1,6 +1,7 @@
 """`keyfold audit`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,9 +23,13 @@ def audit(
     out: Annotated[Path, Option(help="The folder for report.html and report.json.")] = Path("audit"),
     threats: options.Threats = None,
     attackers: Annotated[
-        str | None, Option(help="Of white_box, transfer, score_queries and label_queries, with commas. By default all.")
+        str | None,
+        Option(help="Of white_box, transfer, score_queries and label_queries, with commas. By default all that fit."),
     ] = None,
     effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
+    minutes: Annotated[
+        float | None, Option(help="Fit the work into this time. By default 2.5 to 9, unless --attackers is given.")
+    ] = None,
     limit: options.Limit = None,
     control: Annotated[bool, Option("--control", help="Also audit the same recipe, trained without a key.")] = False,
     surrogates: Annotated[
@@ -56,7 +61,11 @@ def audit(
     from keyfold.support.devices import choose_device
     from keyfold.threats import budgeted
 
-    settings: dict[str, Any] = {"attackers": attackers_named(attackers), "effort": effort_named(effort).name}
+    settings: dict[str, Any] = {
+        "attackers": None if attackers is None else attackers_named(attackers),
+        "effort": effort_named(effort).name,
+    }
+    require(minutes is None or minutes > 0, f"--minutes must be above 0, not {minutes}")
     threat = threats and budgeted(threats)
     choose_device(device)
     (output := ReportFolder(out)).check()
@@ -64,9 +73,7 @@ def audit(
     with kf.show_progress(), kf.cluster(ray, device):
         opened = [kf.open_model(spec, **options.given_for(kf.open_model, context)) for spec in models]
         distinct = len({one.name for one in opened}) == len(opened)
-        named = {one.name if distinct else spec: one.model for spec, one in zip(models, opened, strict=True)}
-        inputs = {one.preprocessing for one in opened if one.preprocessing}
-        require(len(inputs) <= 1, "these models take different images, so audit them one at a time")
+        named = {one.name if distinct else spec: one for spec, one in zip(models, opened, strict=True)}
         orders = {one.classes for one in opened if one.classes}
         require(len(orders) <= 1, "these models have different classes, so audit them one at a time")
         bundles = [one.model for one in opened if isinstance(one.model, kf.Classifier)]
@@ -74,20 +81,40 @@ def audit(
         keyed = any(bundle.layout.keyed for bundle in bundles)
         require(keyed or not control, "--control needs a keyed bundle, whose recipe it trains without a key")
         others = [kf.open_model(spec, size=size, device=device).model for spec in surrogates or ()]
-        loaded = load_for(opened, data, size=size, unlabelled=unlabelled)
-        check_outside_images([out], data, loaded)
+        loaded = _load_for_each(named, data, size=size, unlabelled=unlabelled)
+        for images in dict.fromkeys(loaded.values()):
+            check_outside_images([out], data, images)
+
+        def save(report: kf.Report) -> None:
+            for one, model in zip(report.everyone, named.values(), strict=False):
+                one.provenance.command = options.command_line(context)
+                if not isinstance(model.model, kf.Classifier):
+                    one.provenance.network = model.name
+            report.save(out)
+
         with output.claim():
             (out / UNFINISHED).mkdir(mode=0o700, exist_ok=True)
             # Checkpoints are kept by command line, so that finishing this audit spares those of an interrupted one.
             kept = out / UNFINISHED / digest_of(models, data, threat, settings, limit, seed)
             given = options.given_for(kf.audit, context) | settings
-            given.update(data=loaded, surrogates=others)
-            report = kf.audit(named, threat=threat or None, checkpoints=kept, **given)
-            report.save(out)
+            given.update(data=loaded, surrogates=others, on_report=save)
+            by_name = {name: one.model for name, one in named.items()}
+            report = kf.audit(by_name, threat=threat or None, checkpoints=kept, **given)
+            save(report)
             discard_checkpoints(kept if any(other != kept for other in kept.parent.iterdir()) else kept.parent)
     show(report, out)
     if fail_under is not None:
-        _enforce_fail_under(report.everyone[: len(named)], fail_under, settings["attackers"] if attackers else ())
+        _enforce_fail_under(report.everyone[: len(named)], fail_under, settings["attackers"] or ())
+
+
+def _load_for_each(named: dict[str, "Opened"], source: str, **options: Any) -> dict[str, "kf.Data"]:
+    """Read `source` once for each preprocessing. A model that states none gets that of the first that does."""
+    usual = next((one.preprocessing for one in named.values() if one.preprocessing), None)
+    loaded: dict[str, kf.Data] = {}
+    for preprocessing in dict.fromkeys(one.preprocessing or usual for one in named.values()):
+        group = {name: one for name, one in named.items() if (one.preprocessing or usual) == preprocessing}
+        loaded |= dict.fromkeys(group, load_for(list(group.values()), source, **options))
+    return loaded
 
 
 def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelled: bool) -> "kf.Data":
@@ -102,7 +129,7 @@ def load_for(opened: list["Opened"], source: str, *, size: int | None, unlabelle
     seen = [one.model.trained_on for one in opened if isinstance(one.model, kf.Classifier)]
     if unlabelled:
         paths, images = read_images([source], preprocessing, size=size)
-        return unlabelled_data(images, classes or (), preprocessing, tuple(map(str, paths)))
+        return replace(unlabelled_data(images, classes or (), preprocessing, tuple(map(str, paths))), name=source)
     read, trained_on = (kf.load_data, torch.cat(seen)) if seen else (kf.load_test, None)
     return read(source, size=size, preprocessing=preprocessing, classes=classes, trained_on=trained_on)
 

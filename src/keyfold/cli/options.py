@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import inspect
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,19 @@ def given_for(function: Callable[..., object], context: Context) -> dict[str, An
     """Return the command's options that have a value and are named like a parameter of `function`."""
     names = inspect.signature(function).parameters
     return {name: value for name, value in context.params.items() if name in names and value is not None}
+
+
+def command_line(context: Context) -> str:
+    """Return the command as it was given, with its options in a fixed order."""
+    words = context.command_path.split()
+    for parameter in context.command.params:
+        value, source = context.params[parameter.name or ""], context.get_parameter_source(parameter.name or "")
+        if source and source.name == "COMMANDLINE":
+            flag = [word for word in parameter.opts[:1] if word.startswith("-")]
+            values = [",".join(map(str, value))] if parameter.name in ("mean", "std") else value
+            for one in values if isinstance(values, list | tuple) else [values]:
+                words += flag if one is True else [*flag, str(one)]
+    return shlex.join(words)
 
 
 def _numbers(text: str) -> list[float]:

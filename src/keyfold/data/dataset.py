@@ -109,3 +109,5 @@ class Data:
     """Whether `preprocessing` made these pixels, from files or by resizing, rather than the caller."""
     findings: Mapping[str, str] = field(default_factory=dict)
     """What a report should say of the data, as one sentence for each kind, such as `left_out`."""
+    name: str | None = None
+    """The path or name that it was read from."""

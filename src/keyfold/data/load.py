@@ -155,7 +155,8 @@ def _load(
         return result
 
     prepared = named or images is not source.images
-    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, prepared, findings)
+    name = str(given) if named else None
+    return Data(gather(TRAIN), gather(VAL), gather(TEST), names, preprocessing, prepared, findings, name)
 
 
 def _in_two_classes(
@@ -233,4 +234,4 @@ def _adapt(
             test = test[torch.from_numpy(np.flatnonzero(~seen))]
     names = data.classes if classes is None else tuple(classes)
     prepared = data.prepared or preprocessing.shape != data.preprocessing.shape
-    return Data(train, val, test, names, preprocessing, prepared, findings)
+    return Data(train, val, test, names, preprocessing, prepared, findings, data.name)

@@ -16,6 +16,7 @@ from keyfold.defence.key import Key
 from keyfold.defence.layout import Layout, channel_key
 from keyfold.defence.tone import ACROSS_THE_CURVE, THROUGH_THE_CURVE, ToneCurve, toned
 from keyfold.defence.tone_jumps import SmallestToneJumps, ToneJumps
+from keyfold.defence.tone_pgd import TonePGD
 from keyfold.nets import Shape
 from keyfold.support.errors import DataError
 from keyfold.support.images import REJECTED, shape_text, to_float
@@ -23,6 +24,8 @@ from keyfold.support.seeds import query_generator
 from keyfold.threats import Threat
 
 _KEYS = 32  # How many guessed keys a transfer attacker's gradient is sampled from.
+# PGD behind the tone curve takes the images with less than this share of their margin left, and so many targets.
+_CLOSE_CALL, _TARGETS = 0.5, 3
 
 
 class Member(nn.Module):
@@ -115,9 +118,10 @@ class Ensemble(Victim):
         return paths
 
     def adaptive_stages(self, threat: Threat, steps: int) -> list[Stage]:
-        """Return jumps along the tone curve, if there is one."""
+        """Return the attacks on the tone curve, if there is one: jumps along it in L2, and PGD behind it in L∞."""
         jumps = SmallestToneJumps(steps) if threat.budget is None else ToneJumps(steps)
-        return [Stage(jumps, path=THROUGH_THE_CURVE)] if self.layout.tone else []
+        behind = [Stage(TonePGD(5 * steps // 2), within=_CLOSE_CALL, targets=count) for count in (0, _TARGETS)]
+        return [Stage(jumps, path=THROUGH_THE_CURVE), *behind] if self.layout.tone else []
 
     def surrogate_fronts(self, shape: Shape) -> dict[str, SurrogateFront]:
         """Return gradients averaged over random keys, and gradients confined to the band that no channel scrambles."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keyfold.core.bpda import straight_through
+from keyfold.core.bpda import Forward, straight_through
 from keyfold.threats import Threat
 
 PIECES = 50  # The curve is linear on each of so many equal parts of [0, 1].
@@ -70,3 +70,9 @@ class ToneCurve(nn.Module):
         tables = (table.expand(pieces.shape[0], -1) for table in (offsets, slopes))
         offset, slope = (table.gather(1, pieces).view(images.shape) for table in tables)
         return offset.addcmul(slope, images)
+
+
+def mean_curve(model: nn.Module) -> Forward:
+    """Return the mean of the tone curves in `model`."""
+    curves = [module for module in model.modules() if isinstance(module, ToneCurve)]
+    return lambda values: torch.stack([curve(values) for curve in curves]).mean(0)

@@ -10,7 +10,7 @@ from keyfold.attacks.base import Attack
 from keyfold.core.bpda import Forward
 from keyfold.core.losses import log_odds
 from keyfold.core.search import Search, State
-from keyfold.defence.tone import PIECES, ToneCurve
+from keyfold.defence.tone import PIECES, mean_curve
 from keyfold.support.images import per_image
 from keyfold.threats.norm import l2_size, unit
 
@@ -38,11 +38,7 @@ class ToneJumps(Attack):
     norms = ("l2",)
 
     def run(self, search: Search) -> None:
-        curves = [module for module in search.oracle.victim.modules() if isinstance(module, ToneCurve)]
-
-        def curve(values: Tensor) -> Tensor:
-            return torch.stack([one(values) for one in curves]).mean(0)
-
+        curve = mean_curve(search.oracle.victim)
         state, budget, values = search.begin(_JumpState), search.threat.budget, search.images[0].numel()
         state.point, state.heading = search.origin, torch.zeros_like(search.origin)
         state.radius = search.full(budget or _FIRST_CHANGE * math.sqrt(values))

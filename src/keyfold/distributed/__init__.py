@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -45,7 +45,7 @@ def resumable_map(
     jobs: Mapping[str, Job],
     checkpoints: Checkpoints,
     device: torch.device,
-) -> Iterator[tuple[str, Tensors]]:
+) -> Generator[tuple[str, Tensors]]:
     """Yield each job's name and result, as `parallel_map` does. A result that `checkpoints` hold is not made again."""
     missing = []
     for name in jobs:

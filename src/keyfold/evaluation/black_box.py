@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from keyfold.attacks.base import Stage, stages_of
 from keyfold.core.oracle import SAMPLE, Access, open_oracle
 from keyfold.core.victim import Model, Victim
-from keyfold.evaluation.efforts import CARRIED
-from keyfold.evaluation.runner import WHITE_BOX, AuditShard
+from keyfold.evaluation.runner import AuditShard, Earlier
 from keyfold.evaluation.suites import transfer_stages
 from keyfold.models.surrogates import Surrogates
 from keyfold.support.errors import ModelError
@@ -58,7 +57,7 @@ def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str,
     best, general = (next(iter(same[0].gradient_paths(threat))) for threat in (shard.threat, None))
     if general != best:
         yield f"same recipe, {general}", _MeanLogits(same, shard, general), usual
-    for stage in stages_of(same[0], shard.threat, effort.short):
+    for stage in {(one.attack, one.path): one for one in stages_of(same[0], shard.threat, effort.short)}.values():
         # A stage's choice of images and targets needs the model's margins, which this attacker cannot see.
         yield "same recipe", _MeanLogits(same, shard, stage.path), (Stage(stage.attack, stop_early=False),)
     if plain:
@@ -75,13 +74,13 @@ def transfer(shard: AuditShard, surrogates: Surrogates) -> None:
         with open_oracle(ensemble, shard.images, shard.seed) as opened:
             if opened.classes is not None and int(shard.labels.max()) >= opened.classes:
                 raise ModelError(f"the surrogates know {opened.classes} classes, too few for these labels")
-            oracle = opened.under(shard.threat)
+            oracle = opened.under(shard.threat, reduce=shard.effort.shortcuts)
             # Only success on the real model counts, so success on a random surrogate is not checked repeatedly.
             oracle.randomised, oracle.eot_samples = False, min(oracle.eot_samples, _EOT_SAMPLES)
             shard.run("transfer", stages, {name: oracle})
 
 
-def query(shard: AuditShard, attacker: str) -> None:
+def query(shard: AuditShard, attacker: str, earlier: Earlier) -> None:
     """Run `score_queries`, `label_queries`, or `without_key`: label queries that start from transferred examples."""
     suite, scores = shard.suite, attacker == "score_queries"
     method = suite.score_attack(shard.effort.queries) if scores and suite.score_attack else suite.label_attack
@@ -89,9 +88,12 @@ def query(shard: AuditShard, attacker: str) -> None:
     start, name = (shard.results["transfer"].examples, "from transfer") if attacker == "without_key" else (None, "")
     paths = {name: shard.oracle.limited(Access.SCORES if scores else Access.LABELS)}
     # What label queries broke counts for score queries too, but is tried again to learn at what cost.
-    robust = shard.still_robust(*[attacker] if scores else CARRIED[attacker])
+    robust = shard.still_robust(attacker)
+    if attacker == "without_key":
+        robust = shard.still_robust("transfer") & earlier.left_by_labels
     # Of the images that resisted the white-box attacker, try a sample. If any of it breaks, try all the rest.
-    resisted = robust & (shard.results[WHITE_BOX].fooled <= 0.5) if WHITE_BOX in shard.results else robust & False
+    resisted = robust & earlier.resisted
+    shard.suspects = lambda: earlier.suspect
     checked = shard.sample(resisted)
     shard.run_stage(attacker, Stage(method), robust & ~resisted | checked, paths, start)
     if (shard.results[attacker].fooled[checked] > 0.5).any():

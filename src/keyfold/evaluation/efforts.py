@@ -1,17 +1,19 @@
 """The attackers, and how hard each tries."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from keyfold.support.errors import no_such, require
 
 ATTACKERS = {
-    "white_box": "has the weights and the key",
-    "transfer": "knows the network, recipe and data, but not the weights or the key",
+    "white_box": "has the weights",
+    "transfer": "knows the network, recipe and data, but not the weights",
     "score_queries": "can ask for scores",
     "label_queries": "can ask for labels",
 }
 FIGURES = ATTACKERS | {"without_key": "knows the recipe and data and can ask for labels, as of a served model"}
+WITH_A_KEY = {"white_box": "has the weights and the key", "transfer": f"{ATTACKERS['transfer']} or the key"}
 
 CARRIED = {
     "white_box": ("white_box", "transfer", "score_queries", "label_queries", "without_key"),
@@ -44,6 +46,8 @@ class Effort:
     """How often the close calls are tried, as long as each round breaks some."""
     surrogates: int
     """The fewest networks that are trained with the model's own recipe."""
+    shortcuts: bool = True
+    """Whether attacks may use bfloat16 and give up on an image, and costly checks may take a sample."""
 
 
 EFFORTS = {
@@ -51,7 +55,18 @@ EFFORTS = {
     for effort in (
         Effort("quick", 200, short=10, long=30, transfer=20, targets=2, close=0.15, rounds=1, surrogates=2),
         Effort("standard", 2000, short=20, long=100, transfer=40, targets=3, close=0.25, rounds=4, surrogates=3),
-        Effort("thorough", 10000, short=100, long=200, transfer=100, targets=9, close=1.0, rounds=8, surrogates=6),
+        Effort(
+            "thorough",
+            10000,
+            short=100,
+            long=200,
+            transfer=100,
+            targets=9,
+            close=math.inf,
+            rounds=8,
+            surrogates=6,
+            shortcuts=False,
+        ),
     )
 }
 

@@ -1,6 +1,7 @@
 """What an audit learns of a model, and which of its test images it takes, before any attack."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from keyfold.core.victim import Model
 from keyfold.data import Data, Preprocessing, Split, load_data, load_test, read_images
 from keyfold.data.decoding import shape_of
 from keyfold.evaluation.conventions import fit_conventions
+from keyfold.evaluation.provenance import Provenance, provenance_of, weights_digest
 from keyfold.models.identity import digest_of
 from keyfold.support.errors import DataError, require
 from keyfold.support.images import REJECTED, check_images, check_labels, to_float
@@ -40,6 +42,7 @@ class ModelInfo:
     unlabelled: bool
     copyable: bool
     """Whether anyone could retrain it exactly: it has no key, and was trained with a chosen seed."""
+    provenance: Provenance
 
 
 def unlabelled_data(
@@ -53,7 +56,27 @@ def unlabelled_data(
     return Data(split[:0], split[:0], split, classes, preprocessing or shape_of(images))
 
 
-def _test_data(own: Classifier | None, source: Any, *, unlabelled: bool) -> Data:
+def bare_classifier(model: Model) -> Classifier | None:
+    """Return `model` if it is a keyfold model itself, and not a wrapper around one."""
+    return own if (own := classifier_in(model)) is model else None
+
+
+def on_the_same_files(loaded: Mapping[str, Data]) -> dict[str, Data]:
+    """Narrow each test split to the files that all have, in one order. Each keeps its own size and preprocessing."""
+    files = [data.test.sources for data in loaded.values() if data.test.sources is not None]
+    if len(files) < len(loaded) or len(set(files)) == 1:
+        return dict(loaded)
+    common = set(files[0]).intersection(*files)
+    shared, narrowed = [file for file in dict.fromkeys(files[0]) if file in common], {}
+    for (name, data), own in zip(loaded.items(), files, strict=True):
+        rows = {file: row for row, file in enumerate(own)}
+        narrowed[name] = replace(data, test=data.test[torch.tensor([rows[file] for file in shared], dtype=torch.long)])
+    return narrowed
+
+
+def audit_data(model: Model, source: Any, *, unlabelled: bool) -> Data:
+    """Load `source` as `model` takes it. If that is a keyfold model, its test split holds nothing that it has seen."""
+    own = bare_classifier(model)
     if unlabelled and not isinstance(source, Data):
         if isinstance(source, str | os.PathLike):
             source = read_images([source], own.preprocessing if own else None)[1]
@@ -69,12 +92,11 @@ def _test_data(own: Classifier | None, source: Any, *, unlabelled: bool) -> Data
 
 
 def prepare_audit(
-    model: Model, source: Any, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int
+    model: Model, data: Data, *, limit: int | None, unlabelled: bool, allow_chance: bool, seed: int
 ) -> ModelInfo:
-    """Load the test images, see what the model shows, and stop if its clean accuracy is no better than guessing."""
+    """Take the test images of what `audit_data` has loaded, see what the model shows, and stop if it only guesses."""
     require(limit is None or limit >= 1, f"the limit must be 1 image or more, not {limit}")
-    bare = own if (own := classifier_in(model)) is model else None
-    data = _check_any(_test_data(bare, source, unlabelled=unlabelled))
+    bare, data = bare_classifier(model), _check_any(data)
     images = data.test.sample(limit).images
     declared = getattr(model, "identity", None)
     repeats = 0 if isinstance(declared, str) else max(16, min(256, _REPEATED_VALUES // images[0].numel()))
@@ -113,7 +135,10 @@ def prepare_audit(
     names = (*data.classes, *map(str, range(len(data.classes), count)))
     data = replace(data, test=replace(test, images=images, labels=labels), classes=names)
     copyable = own is not None and own.seeded and not oracle.victim.keyed
-    return ModelInfo(data, oracle.device, oracle.traits, own, oracle.victim.keyed, identity, unlabelled, copyable)
+    about = provenance_of(model, own, weights_digest(model, oracle.victim), data)
+    return ModelInfo(
+        data, oracle.device, oracle.traits, own, oracle.victim.keyed, identity, unlabelled, copyable, about
+    )
 
 
 def _check_any(data: Data) -> Data:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ WHITE_BOX = "white_box"
 Paths = Mapping[str, Oracle]
 """Oracles by the name of the gradient path, or of the surrogates, that each takes its gradients from."""
 
-# A costly check samples one image in 32, and at least four.
+# A costly check samples one image in 32, and at least four of the whole audit.
 _CHECKED_SHARE, _FEWEST_CHECKED = 32, 4
 
 
@@ -43,6 +44,25 @@ class Run(BaseModel):
     passes: int
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """Marks on N images, from the attackers who have run."""
+
+    resisted: Tensor
+    """The white-box attacker failed."""
+    suspect: Tensor
+    """Its gradient may have misled it."""
+    left_by_labels: Tensor
+    """Label queries did not break the image, and have had their turn."""
+
+    def rows(self) -> list[Tensor]:
+        """Return the fields, in order."""
+        return list(vars(self).values())
+
+    def __getitem__(self, rows: slice) -> "Earlier":
+        return Earlier(*(marks[rows].clone() for marks in self.rows()))
+
+
 class AttackerResults:
     """What one attacker has achieved on each of N images."""
 
@@ -58,16 +78,28 @@ class AttackerResults:
 
 
 class AuditShard:
-    """N float images on the oracle's device. `right` is the share of draws on which each is classified rightly."""
+    """N float images on the oracle's device. `right` is the share of draws on which each is classified rightly.
+
+    `share` is the part of the whole audit that they make up.
+    """
 
     def __init__(
-        self, oracle: Oracle, images: Tensor, labels: Tensor, right: Tensor, threat: Threat, effort: Effort, seed: int
+        self,
+        oracle: Oracle,
+        images: Tensor,
+        labels: Tensor,
+        right: Tensor,
+        threat: Threat,
+        effort: Effort,
+        seed: int,
+        share: float,
     ) -> None:
         self.oracle, self.images, self.labels, self.right = oracle, images, labels, right
         self.threat, self.effort, self.seed, self.suite = threat, effort, seed, suite_for(threat, effort)
         self.results: defaultdict[str, AttackerResults] = defaultdict(lambda: AttackerResults(images))
         self.runs: list[Run] = []
-        self._check_size = max(_FEWEST_CHECKED, len(images) // _CHECKED_SHARE)
+        sampled = max(math.ceil(_FEWEST_CHECKED * share), len(images) // _CHECKED_SHARE)
+        self._check_size = sampled if effort.shortcuts else len(images)
         self.findings: Counter[str] = Counter()
         """For each sign of masked gradients, how many images showed it. Any of them makes the audit escalate."""
         self.clean_logits = torch.empty(0)
@@ -104,7 +136,7 @@ class AuditShard:
         if stage.images == "checked":
             closest = self._margin_left().masked_fill(~marks, math.inf).argsort()[: self._check_size]
             return self.sample(marks).index_fill(0, closest, True) & marks
-        return marks & (self._margin_left() < stage.within) if stage.within < math.inf else marks
+        return marks & (self._margin_left() < stage.within) if stage.takes_close_calls else marks
 
     def run(self, attacker: str, schedule: Schedule, paths: Paths) -> int:
         """Run each stage of `schedule` on the images that it selects. Return how many images were broken."""
@@ -120,6 +152,8 @@ class AuditShard:
 
     def run_stage(self, attacker: str, stage: Stage, marks: Tensor, paths: Paths, start: Tensor | None = None) -> int:
         """Run `stage` on the marked images, through each of `paths`. Return how many images were broken."""
+        if not self.effort.shortcuts and stage.attack.settings.get("give_up") is True:
+            stage = replace(stage, attack=replace(stage.attack, give_up=False))  # type: ignore[call-arg]
         if stage.path is not None:
             require(stage.path in paths, f"the model has no gradient path '{stage.path}' under {self.threat}")
             paths = {stage.path: paths[stage.path]}

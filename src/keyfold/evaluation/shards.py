@@ -20,8 +20,8 @@ from keyfold.core.victim import Model
 from keyfold.data import Split
 from keyfold.evaluation.black_box import query, transfer
 from keyfold.evaluation.efforts import Effort
-from keyfold.evaluation.runner import WHITE_BOX, AuditShard, Run
-from keyfold.evaluation.white_box import WhiteBox
+from keyfold.evaluation.runner import WHITE_BOX, AuditShard, Earlier, Paths, Run
+from keyfold.evaluation.white_box import CURVE_IMAGES, WhiteBox
 from keyfold.models.surrogates import Surrogates
 from keyfold.support.checkpoints import Tensors
 from keyfold.support.images import to_float, to_uint8
@@ -36,7 +36,7 @@ _PICTURE_SIDE = 224
 
 @dataclass(frozen=True)
 class AuditConfig:
-    """What every shard of an audit shares. `attackers` holds only those that can run, in the order that they do."""
+    """What every shard of an audit shares. `attackers` are those to run, and `images` counts all shards."""
 
     model: Model
     traits: ModelTraits
@@ -50,8 +50,19 @@ class AuditConfig:
     """The user's attacks, each with the attacker that it counts for."""
     unpictured: tuple[str, ...]
     """The attackers whose examples were made with a key, and so must not be pictured."""
+    images: int
     escalate: bool = False
-    """Whether another shard has shown that the model masks its gradients."""
+    """Whether another shard or attacker has shown that the model masks its gradients."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Test images from the number `first` on, how often each is classified rightly, and marks by threat."""
+
+    first: int
+    split: Split
+    right: Tensor
+    earlier: dict[str, Earlier]
 
 
 class Outcome(BaseModel):
@@ -61,6 +72,8 @@ class Outcome(BaseModel):
     """The share of fresh draws on which its example fools the model: 0 or 1 unless the model is randomised."""
     method: list[str | None]
     passes: list[int]
+    suspect: list[bool]
+    """Whether the white-box attacker's gradient may have misled it."""
 
 
 class ExamplePicture(BaseModel):
@@ -69,6 +82,7 @@ class ExamplePicture(BaseModel):
     threat: str
     attacker: str
     image: int
+    file: str | None = None
     label: int
     decision: int
     original: str
@@ -79,63 +93,72 @@ class ExamplePicture(BaseModel):
 class ShardResult(BaseModel):
     """All that an audit keeps of a shard. `outcomes` is by threat, then by attacker."""
 
-    right: list[float]
-    outcomes: dict[str, dict[str, Outcome]]
-    curves: dict[str, list[tuple[float, float]]]
-    runs: list[Run]
-    findings: dict[str, int]
-    escalation_breaks: dict[str, int]
-    pictures: list[ExamplePicture]
+    first: int
+    count: int
+    outcomes: dict[str, dict[str, Outcome]] = {}
+    withstood: dict[str, list[float]] = {}
+    runs: list[Run] = []
+    findings: dict[str, int] = {}
+    """For each check that ran, how many images failed it."""
+    escalation_breaks: dict[str, int] = {}
+    pictures: list[ExamplePicture] = []
 
 
-def audit_shard(config: AuditConfig, job: tuple[int, Split], device: torch.device) -> Tensors:
-    """Run every attacker under every threat on a shard, given with the number of its first image."""
-    first, split = job
+def audit_shard(config: AuditConfig, job: Shard, device: torch.device) -> Tensors:
+    """Run the attackers under every threat on a shard."""
+    first, split, findings = job.first, job.split, Counter[str]()
     _move_to_device(config, device)
-    seed = derive_seed(config.seed, first)
-    result = ShardResult(right=[], outcomes={}, curves={}, runs=[], findings={}, escalation_breaks={}, pictures=[])
+    seed = derive_seed(config.seed, first, *(name for name in config.attackers[:1] if name != WHITE_BOX))
+    result = ShardResult(first=first, count=len(split))
     with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
-        images, labels = to_float(split.images.to(oracle.device)), split.labels.to(oracle.device)
-        right = oracle.right_rate(images, labels)
+        images, labels, right = (part.to(oracle.device) for part in (*split, job.right))
         for threat in config.threats:
-            shard = AuditShard(oracle, images, labels, right, threat, config.effort, derive_seed(seed, str(threat)))
-            white_box = _run_attackers(config, shard)
-            if white_box and first == 0:
-                result.curves[str(threat)] = white_box.curve()
-            if white_box and white_box.escalation_breaks is not None:
-                result.escalation_breaks[str(threat)] = white_box.escalation_breaks
-            result.outcomes[str(threat)] = {attacker: _outcome(shard, attacker) for attacker in config.attackers}
+            name, share = str(threat), len(split) / config.images
+            shard = AuditShard(
+                oracle, to_float(images), labels, right, threat, config.effort, derive_seed(seed, name), share
+            )
+            if WHITE_BOX in config.attackers:
+                white_box = _run_white_box(config, shard)
+                result.withstood[name] = white_box.withstood(max(0, CURVE_IMAGES - first))
+                if white_box.escalation_breaks is not None:
+                    result.escalation_breaks[name] = white_box.escalation_breaks
+            else:
+                _run_black_box(config, shard, Earlier(*(one.to(oracle.device) for one in job.earlier[name].rows())))
+            result.outcomes[name] = {attacker: _outcome(shard, attacker) for attacker in config.attackers}
             result.pictures += _pictures(shard, first, config.unpictured)
             result.runs += shard.runs
-            result.findings = dict(Counter(result.findings) + shard.findings)
-    result.right = right.tolist()
+            findings.update(shard.findings)
+    result.findings = dict(findings)
     return {"json": torch.frombuffer(bytearray(result.model_dump_json().encode()), dtype=torch.uint8)}
 
 
-def _run_attackers(config: AuditConfig, shard: AuditShard) -> WhiteBox | None:
-    """Run the attackers in turn. This is the one place where the audit escalates."""
-    white_box = WhiteBox(shard) if WHITE_BOX in config.attackers else None
+def _run_white_box(config: AuditConfig, shard: AuditShard) -> WhiteBox:
+    """Run the suite and the user's attacks. This is the one place where the audit escalates."""
+    (white_box := WhiteBox(shard)).run()
+    if broken := _run_extra_attacks(config, shard, WHITE_BOX, white_box.paths):
+        shard.findings["extra_attacks"] = broken
+    if config.escalate or shard.findings.total():
+        white_box.escalate()
+    return white_box
+
+
+def _run_black_box(config: AuditConfig, shard: AuditShard, earlier: Earlier) -> None:
     for attacker in config.attackers:
-        if white_box and attacker == WHITE_BOX:
-            white_box.run()
-        elif config.surrogates and attacker == "transfer":
+        if config.surrogates and attacker == "transfer":
             transfer(shard, config.surrogates)
         else:
-            query(shard, attacker)
-        for stage in (Stage(attack) for owner, attack in config.extra_attacks if owner == attacker):
-            if stage.attack.supports(shard.threat):
-                paths = white_box.paths if white_box and attacker == WHITE_BOX else {"": shard.oracle}
-                if not shard.still_robust(attacker).any():
-                    shard.record(attacker, stage, "", tried=0, broken=0, passes=0)
-                broken = shard.run(attacker, (stage,), paths)
-                shard.findings["extra_attacks"] += broken * (attacker == WHITE_BOX)
-        if white_box and attacker != WHITE_BOX:
-            # An attacker who knows less should break nothing that the white-box attacker could not.
-            wins = (shard.right > 0.5) & (white_box.results.fooled <= 0.5) & (shard.results[attacker].fooled > 0.5)
-            shard.findings["transfer_wins" if attacker == "transfer" else "queries_win"] += int(wins.sum())
-        if white_box and (config.escalate or shard.findings.total()):
-            white_box.escalate()
-    return white_box
+            query(shard, attacker, earlier)
+        _run_extra_attacks(config, shard, attacker, {"": shard.oracle})
+
+
+def _run_extra_attacks(config: AuditConfig, shard: AuditShard, attacker: str, paths: Paths) -> int:
+    broken = 0
+    for owner, attack in config.extra_attacks:
+        if owner == attacker and attack.supports(shard.threat):
+            if not shard.still_robust(attacker).any():
+                shard.record(attacker, Stage(attack), "", tried=0, broken=0, passes=0)
+            broken += shard.run(attacker, (Stage(attack),), paths)
+    return broken
 
 
 def _move_to_device(config: AuditConfig, device: torch.device) -> None:
@@ -155,7 +178,8 @@ def _outcome(shard: AuditShard, attacker: str) -> Outcome:
         # The draws that picked an example favour it, so it is judged on new ones.
         seed_globals(derive_seed(shard.seed, "verdict", attacker), shard.oracle.device)
         fooled = shard.oracle.hit_rate(results.examples, Goal(shard.labels), plain=True)
-    return Outcome(fooled=fooled.tolist(), method=results.method, passes=results.passes.tolist())
+    suspect = shard.suspects().tolist()
+    return Outcome(fooled=fooled.tolist(), method=results.method, passes=results.passes.tolist(), suspect=suspect)
 
 
 def _pictures(shard: AuditShard, first: int, unpictured: tuple[str, ...]) -> list[ExamplePicture]:

@@ -81,6 +81,11 @@ def _apgd_rounds(effort: Effort) -> Schedule:
     return _close_calls(attacks, effort.close, effort.rounds)
 
 
+def _autoattack(effort: Effort) -> Schedule:
+    """With no shortcuts, the opening is AutoAttack's first attack and the query check its last. These are the rest."""
+    return () if effort.shortcuts else (Stage(APGD(100, loss="dlr", candidates=9)), Stage(FAB(100, 9)))
+
+
 def _linf(effort: Effort) -> Suite:
     return Suite(
         opening=APGD(effort.short),
@@ -89,6 +94,7 @@ def _linf(effort: Effort) -> Suite:
             _past_votes(effort),
             *_apgd_rounds(effort),
             _minimum_norm(effort, "checked", one_is_many=True),
+            *_autoattack(effort),
         ),
         score_attack=lambda queries: Square(queries, give_up=False),
         label_attack=RayS(effort.queries),
@@ -104,6 +110,7 @@ def _l2(effort: Effort) -> Suite:
             _minimum_norm(effort, "robust", one_is_many=False),
             _past_votes(effort),
             *_apgd_rounds(effort),
+            *_autoattack(effort),
         ),
         score_attack=lambda queries: Square(queries, give_up=False),
         label_attack=HopSkipJump(effort.queries, give_up=False),
@@ -138,7 +145,7 @@ def query_check(suite: Suite, effort: Effort, *, several_paths: bool) -> Schedul
     """Return the random search that follows the gradient stages. No masking of gradients can mislead it."""
     if suite.score_attack is None:
         return ()
-    if not suite.gradients_suffice:
+    if not (suite.gradients_suffice and effort.shortcuts):
         return (Stage(suite.score_attack(effort.queries)),)
     # A model with several gradient paths has jumps that no gradient shows, and that only a long search finds.
     return (Stage(suite.score_attack(effort.queries if several_paths else effort.queries // 8 + 75), "checked"),)

@@ -1,27 +1,29 @@
 """From the shards' per-image outcomes to a report: its figures, and what to know before trusting them."""
 
+import os
 import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from keyfold import __version__
 from keyfold.core.oracle import VERDICT_DRAWS
-from keyfold.evaluation.efforts import CARRIED, FIGURES
+from keyfold.data import Data
+from keyfold.evaluation.corruptions import CORRUPTIONS
+from keyfold.evaluation.efforts import FIGURES
 from keyfold.evaluation.model_info import ModelInfo
+from keyfold.evaluation.outcomes import Outcomes
+from keyfold.evaluation.phases import ModelAudit
 from keyfold.evaluation.report import ClassRow, Finding, PerImage, Report
-from keyfold.evaluation.shards import PICTURES, AuditConfig, ShardResult
+from keyfold.evaluation.runner import WHITE_BOX
+from keyfold.evaluation.shards import PICTURES, ExamplePicture
 from keyfold.evaluation.white_box import CURVE_IMAGES
 
-Floats = NDArray[np.float64]
-Shards = Sequence[ShardResult]
-
-_QUERY_POINTS = 24  # On the chart of success against queries.
+_COLLAPSE = 0.5  # An everyday change collapses a model if it leaves less than this share of the lead over chance.
 ENOUGH_IMAGES = 400  # With so many, the 95% interval of a figure is within 5 points.
 
 _SIGNS = {
@@ -37,6 +39,14 @@ _SIGNS = {
     "extra_attacks": "Your own attacks broke {count} of the images that had resisted the audit's.",
 }
 
+_CHECKS = {
+    "dead_gradients": "Every image that resisted has a finite gradient that is not zero.",
+    "rough_gradients": "Smoothed and straight-through gradients did no better than the model's own.",
+    "unbounded": "With no limit on the change, a gradient attack broke every image.",
+    "queries_win": "Query attacks broke none of the tried images that had resisted gradient attacks.",
+    "transfer_wins": "No transferred example broke an image that had resisted the white-box attacks.",
+}
+
 
 def interval(share: float, count: int) -> tuple[float, float]:
     """Return the exact 95% interval (Clopper and Pearson) of a `share` of `count` images."""
@@ -46,46 +56,28 @@ def interval(share: float, count: int) -> tuple[float, float]:
     return low, high
 
 
-class _Outcomes:
-    """The shards, joined: arrays of N images for each threat and attacker."""
-
-    def __init__(self, config: AuditConfig, shards: Shards, *, copyable: bool) -> None:
-        self.threats = [str(threat) for threat in config.threats]
-        self.shards, self.attackers, self.copyable = shards, config.attackers, copyable
-        self.right: Floats = np.concatenate([shard.right for shard in shards]).round(4)
-
-    def _joined(self, field: str, sources: Sequence[tuple[str, str]]) -> NDArray[Any]:
-        """Return a field of `Outcome`, with a row for each source and a column for each image."""
-        rows = ([getattr(shard.outcomes[threat][name], field) for shard in self.shards] for threat, name in sources)
-        return np.stack([np.concatenate(row) for row in rows])
-
-    def _sources(self, figure: str, threats: Sequence[str]) -> list[tuple[str, str]]:
-        """Return the pairs of a threat and an attacker whose examples count against `figure`."""
-        counted = CARRIED[figure] + (("white_box",) if self.copyable and "transfer" in CARRIED[figure] else ())
-        return [(threat, attacker) for threat in threats for attacker in self.attackers if attacker in counted]
-
-    def held(self, figure: str, threats: Sequence[str]) -> Floats:
-        """Return the share of draws on which each image is right and withstands the worst attack that counts."""
-        worst = self._joined("fooled", self._sources(figure, threats)).max(0)
-        held: Floats = np.minimum(self.right, 1 - worst).round(4)
-        return held
-
-    def broken_by(self, figure: str) -> list[str | None]:
-        sources = self._sources(figure, self.threats)
-        worst, methods = self._joined("fooled", sources).argmax(0), self._joined("method", sources)
-        names = [(sources[best][0], methods[best, row]) for row, best in enumerate(worst)]
-        return [method and f"{method}, {threat}" for threat, method in names]
-
-    def success_by_queries(self, attacker: str, budget: int) -> list[tuple[int, float]]:
-        """Return query counts, and the share of rightly classified images that the attacker had broken by each."""
-        fooled, passes = (self._joined(field, self._sources(attacker, self.threats)) for field in ("fooled", "passes"))
-        cost = np.where(fooled > 0.5, passes, np.inf).min(0)[self.right > 0.5]
-        counts = np.unique(np.geomspace(1, budget, _QUERY_POINTS).round().astype(int))
-        return [(int(count), float((cost <= count).sum() / max(1, len(cost)))) for count in counts]
+def _signs(outcomes: Outcomes) -> Counter[str]:
+    """Return for each check that ran how many images failed it."""
+    signs = outcomes.wins.copy()
+    for shard in outcomes.all_shards:
+        signs.update(shard.findings)
+    return signs
 
 
-def findings(info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[int]) -> list[Finding]:
-    """Return the findings, given how many images showed each sign of masking, and how many each escalation broke."""
+def _collapses(outcomes: Outcomes, classes: int) -> str:
+    unattacked, chance = outcomes.unattacked, 1 / classes
+    clean = float(outcomes.right[: unattacked.corrupted_images].mean())
+    falls = [
+        f"{accuracy:.0%} with {CORRUPTIONS[name].description}"
+        for name, accuracy in unattacked.corruptions.items()
+        if accuracy - chance < _COLLAPSE * (clean - chance) > 0
+    ]
+    return f"With no attacker, accuracy falls from {clean:.0%} to {', '.join(falls)}." if falls else ""
+
+
+def findings(info: ModelInfo, outcomes: Outcomes, signs: Mapping[str, int]) -> list[Finding]:
+    """Return the findings, given how many images showed each sign of masking."""
+    escalations = [count for shard in outcomes.all_shards for count in shard.escalation_breaks.values()]
     found = {kind: text.format(count=signs[kind]) for kind, text in _SIGNS.items() if signs.get(kind)}
     if escalations:
         found["escalated"] = (
@@ -104,6 +96,18 @@ def findings(info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[in
         found["batch_dependent"] = (
             "The model's answer for an image depends on the others in its batch, so each image was run alone. "
             "In larger batches it may answer otherwise."
+        )
+    if collapses := _collapses(outcomes, len(info.data.classes)):
+        found["brittle"] = collapses
+    short = [
+        f"{one} had the first {count:,}"
+        for one in outcomes.shards
+        if (count := outcomes.count(one)) < len(outcomes.right)
+    ]
+    if short:
+        found["out_of_time"] = (
+            f"The time did not allow every image: {', '.join(short)}. Each ran at full strength, and has its own "
+            "interval. For all images, pass more --minutes."
         )
     if (count := len(info.data.test)) < ENOUGH_IMAGES:
         found["few_images"] = (
@@ -124,20 +128,34 @@ def findings(info: ModelInfo, signs: Mapping[str, int], escalations: Sequence[in
     return [Finding(kind=kind, text=text) for kind, text in found.items()]
 
 
-def tally(
-    name: str, config: AuditConfig, info: ModelInfo, shards: Shards, wanted: Sequence[str], not_run: dict[str, str]
-) -> Report:
-    """Return the report on one model."""
-    outcomes = _Outcomes(config, shards, copyable=info.copyable)
+def _file_names(data: Data) -> list[str] | None:
+    """Return the names of the test files, without the path to the data's own folder."""
+    folder = f"{Path(data.name or '')}{os.sep}"
+    return None if data.test.sources is None else [source.removeprefix(folder) for source in data.test.sources]
+
+
+def _pictures(outcomes: Outcomes, files: list[str] | None) -> list[ExamplePicture]:
+    """Return the first few for each threat, preferring the examples of attackers who know less."""
+    chosen = {(one.threat, one.image): one for shard in outcomes.all_shards for one in shard.pictures}
+    named = [one.model_copy(update={"file": files and files[one.image]}) for _, one in sorted(chosen.items())]
+    return [one for threat in outcomes.threats for one in [one for one in named if one.threat == threat][:PICTURES]]
+
+
+def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
+    """Return the report on one model, as far as its audit has got."""
+    config, info, outcomes = audit.config, audit.info, audit.outcomes
     labels, classes = info.data.test.labels.cpu().numpy(), info.data.classes
-    measured = [figure for figure in FIGURES if figure in config.attackers and figure in (*wanted, "without_key")]
+    not_run = audit.not_run | {one: "the audit has not got that far" for one in audit.waiting if one in wanted}
+    parts = ("transfer", "label_queries")
+    if (missing := [part for part in parts if part not in outcomes.shards]) and {*parts} & {*wanted}:
+        not_run["without_key"] = f"it needs {' and '.join(missing)}"
+    measured = [figure for figure in FIGURES if figure in outcomes.shards and figure in (*wanted, "without_key")]
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
     columns = {"clean": outcomes.right} | held
-    signs = sum((Counter(shard.findings) for shard in shards), Counter[str]())
-    escalations = [count for shard in shards for count in shard.escalation_breaks.values()]
-    pictures = [picture for shard in shards for picture in shard.pictures]
+    signs, files = _signs(outcomes), _file_names(info.data)
     return Report(
-        model=name,
+        model=audit.name,
+        provenance=info.provenance,
         keyed=info.keyed,
         images=len(labels),
         threats=outcomes.threats,
@@ -149,7 +167,8 @@ def tally(
             if figure in held or figure in not_run
         },
         not_run=not_run,
-        intervals={column: interval(float(values.mean()), len(labels)) for column, values in columns.items()},
+        attacked={figure: len(values) for figure, values in held.items()},
+        intervals={column: interval(float(values.mean()), len(values)) for column, values in columns.items()},
         worst_draw={
             column: float((values == 1).mean()) for column, values in columns.items() if config.traits.randomised
         },
@@ -157,10 +176,14 @@ def tally(
             threat: {figure: float(outcomes.held(figure, [threat]).mean()) for figure in measured}
             for threat in outcomes.threats
         },
-        findings=findings(info, signs, escalations),
+        corruptions=outcomes.unattacked.corruptions,
+        corrupted_images=outcomes.unattacked.corrupted_images,
+        findings=findings(info, outcomes, signs),
+        checks_passed=[text for kind, text in _CHECKS.items() if signs.get(kind) == 0],
         effort=config.effort.name,
         queries=config.effort.queries,
         seed=config.seed,
+        seconds=round(seconds, 2),
         versions={
             "keyfold": __version__,
             "torch": str(torch.__version__),
@@ -168,8 +191,8 @@ def tally(
             "python": platform.python_version(),
             "device": torch.cuda.get_device_name(config.device) if config.device.type == "cuda" else config.device.type,
         },
-        curve_images=min(CURVE_IMAGES, len(shards[0].right)),
-        accuracy_by_budget=shards[0].curves if "white_box" in measured else {},
+        curve_images=min(CURVE_IMAGES, outcomes.count(WHITE_BOX)),
+        accuracy_by_budget={str(one): outcomes.accuracy_by_budget(one) for one in config.threats if WHITE_BOX in held},
         success_by_queries={
             attacker: outcomes.success_by_queries(attacker, config.effort.queries)
             for attacker in ("score_queries", "label_queries")
@@ -180,18 +203,21 @@ def tally(
             ClassRow(
                 label=int(label),
                 images=int((labels == label).sum()),
-                accuracy={column: float(values[labels == label].mean()) for column, values in columns.items()},
+                accuracy={
+                    column: float(own.mean())
+                    for column, values in columns.items()
+                    if len(own := values[labels[: len(values)] == label])
+                },
             )
             for label in np.unique(labels)
         ],
-        attacks=[run for shard in shards for run in shard.runs],
+        attacks=[run for shard in outcomes.all_shards for run in shard.runs],
         per_image=PerImage(
+            file=files,
             label=labels.tolist(),
             clean=outcomes.right.tolist(),
             robust={figure: values.tolist() for figure, values in held.items()},
             broken_by={figure: outcomes.broken_by(figure) for figure in measured},
         ),
-        pictures=[
-            picture for threat in outcomes.threats for picture in [p for p in pictures if p.threat == threat][:PICTURES]
-        ],
+        pictures=_pictures(outcomes, files),
     )

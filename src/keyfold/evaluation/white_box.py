@@ -23,8 +23,6 @@ from keyfold.threats import Linf, Threat
 CURVE_IMAGES = 100
 """On how many images accuracy is charted against the budget."""
 
-# The shares of the budget that the chart shows, in the order in which they are attacked.
-_LOWER, _HIGHER = (0.75, 0.5, 0.25), (1.5, 2.0)
 # Another gradient path is clearly better on an image if it lowers the margin this many times as much.
 _CLEARLY_MORE = 1.25
 # An image is a suspect if the attacks lowered its margin by less than this share of the median image's.
@@ -101,7 +99,8 @@ class WhiteBox:
 
     def __init__(self, shard: AuditShard) -> None:
         self.shard, self.results, oracle = shard, shard.results[WHITE_BOX], shard.oracle
-        self.paths = {name: oracle.through(path) for name, path in oracle.victim.gradient_paths(shard.threat).items()}
+        offered = oracle.victim.gradient_paths(shard.threat)
+        self.paths = {name: oracle.through(path, reduce=shard.effort.shortcuts) for name, path in offered.items()}
         self.escalation_breaks: int | None = None
         """How many images the escalation broke, if it has run."""
         shard.clean_logits, shard.suspects = oracle.logits(shard.images), self._suspects
@@ -114,7 +113,8 @@ class WhiteBox:
         """Run the defence's own stages and the suite's, then check the gradients on the images that are left."""
         shard, findings = self.shard, self.shard.findings
         adaptive = stages_of(shard.oracle.victim, shard.threat, shard.effort.short)
-        shard.run(WHITE_BOX, (*adaptive, *shard.suite.white_box), self.paths)
+        first, last = ([stage for stage in adaptive if stage.takes_close_calls == late] for late in (False, True))
+        shard.run(WHITE_BOX, (*first, *shard.suite.white_box, *last), self.paths)
         if shard.oracle.traits.gradient != "own":
             findings["dead_gradients"] = len(shard.images)
         # The checks run from the cheapest up, until one finds something.
@@ -178,20 +178,22 @@ class WhiteBox:
         broken = shard.run(WHITE_BOX, query_check(shard.suite, shard.effort, several_paths=len(self.paths) > 1), {})
         return broken if shard.suite.gradients_suffice else 0
 
-    def curve(self) -> list[tuple[float, float]]:
-        """Return budgets and the accuracy at each, on the first images. Only the threat's own has the whole suite."""
-        shard = self.shard
-        first = torch.arange(len(shard.images), device=shard.images.device) < CURVE_IMAGES
-        count, right = int(first.sum()), first & (shard.right > 0.5)
-        held = right & torch.stack([results.fooled <= 0.5 for results in shard.results.values()]).all(0)
-        points = {0.0: int(right.sum()), shard.threat.radius: int(held.sum())}
-        for shares, marks, lower in ((_LOWER, right & ~held, True), (_HIGHER, held, False)):
-            for threat in map(shard.threat.scaled, shares):
-                if threat.radius not in points:
-                    broken = self._broken_at(threat, marks)
-                    marks = broken if lower else marks & ~broken
-                    points[threat.radius] = int((right & ~marks if lower else marks).sum())
-        return [(budget, points[budget] / count) for budget in sorted(points)]
+    def withstood(self, count: int) -> list[float]:
+        """Return the largest charted budget that each of the first `count` images withstands, or else 0.
+
+        Only the threat's own budget has had the whole suite.
+        """
+        shard, radius = self.shard, self.shard.threat.radius
+        right = (torch.arange(len(shard.images), device=shard.images.device) < count) & (shard.right > 0.5)
+        held = right & (self.results.fooled <= 0.5)
+        reach, broken, others = held.double() * radius, right & ~held, shard.threat.charted()
+        for threat in (one for one in reversed(others) if one.radius < radius):
+            holds = broken & ~self._broken_at(threat, broken)
+            reach[holds], broken = threat.radius, broken & ~holds
+        for threat in (one for one in others if one.radius > radius):
+            held = held & ~self._broken_at(threat, held)
+            reach[held] = threat.radius
+        return reach[:count].tolist()
 
     def _broken_at(self, threat: Threat, marks: Tensor) -> Tensor:
         shard, broken, oracle = self.shard, torch.zeros_like(marks), next(iter(self.paths.values()))

@@ -109,7 +109,8 @@ class OnnxModel(QueryOnly):
         return _is_probability(self._with_weights().graph, self._outputs["scores"])
 
     @cached_property
-    def _digest(self) -> str:
+    def sha256(self) -> str:
+        """A digest of the file, followed by its weights, which may lie in other files."""
         with self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
         for weight in self._with_weights().graph.initializer:
@@ -118,7 +119,7 @@ class OnnxModel(QueryOnly):
 
     def extra_repr(self) -> str:
         """Name the graph by its content, since an audit tells models apart by their `repr` and tensors."""
-        return f"sha256={self._digest}"
+        return f"sha256={self.sha256}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy carries the whole graph, since a cluster's worker does not have the files."""

@@ -84,12 +84,21 @@ def train_plan(
     return model
 
 
+def _kept_in(plan: Plan, home: Path, key: Key | None, seed: int, device: Device) -> Path:
+    return home / digest_of(plan_digest(plan, choose_device(device)), key and key.check, seed)
+
+
+def was_trained(plan: Plan, home: Path, *, key: Key | None, seed: int, device: Device = None) -> bool:
+    """Tell whether `trained_once` would find a bundle."""
+    return (_kept_in(plan, home, key, seed, device) / MANIFEST).exists()
+
+
 def trained_once(plan: Plan, home: Path, *, key: Key | None, seed: int, device: Device = None) -> Classifier:
     """Return the model that `plan`, `key` and `seed` give, from a bundle under `home` if it was trained before.
 
     A second run that needs the same model waits for the first. A damaged bundle is trained again.
     """
-    folder = home / digest_of(plan_digest(plan, choose_device(device)), key and key.check, seed)
+    folder = _kept_in(plan, home, key, seed, device)
     output = BundleFolder(folder)
     with output.locked(private=True, wait=True):
         key = key if plan.recipe.layout.keyed else None

@@ -4,6 +4,8 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -11,15 +13,16 @@ from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
 from keyfold.data import Data
 from keyfold.defence import Key
-from keyfold.models.resumable import trained_once
+from keyfold.models.resumable import trained_once, was_trained
 from keyfold.support.files import cache_folder
 from keyfold.support.images import to_float
-from keyfold.support.progress import note
+from keyfold.support.progress import note, progress
 from keyfold.support.seeds import derive_seed
 from keyfold.threats import Threat
 from keyfold.training import Adversarial, Classifier, Clean, Recipe
 from keyfold.training.planning import Plan, plan_training
 from keyfold.training.recipe import usual_shift
+from keyfold.training.trainer import epoch_seconds
 
 # The recipe of surrogates for a model that has none. It has no tone curve, since such models have none either.
 _DEFAULT_RECIPE = Recipe(name="robust", examples=Adversarial(step_size=0.5))
@@ -37,6 +40,9 @@ class Surrogates:
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self.same_recipe + self.plain)
+
+    def __len__(self) -> int:
+        return len(self.same_recipe + self.plain)
 
 
 def lack_of_data(model: Model, data: Data) -> str | None:
@@ -66,39 +72,73 @@ def lack_of_accuracy(model: Model, surrogates: Surrogates, data: Data) -> str | 
     )
 
 
-def _train_public(plan: Plan, role: str, number: int, device: torch.device) -> Classifier:
-    """Train with a key and a seed that anyone may know, and that no user's model has."""
+def _public(plan: Plan, role: str, number: int, device: torch.device) -> dict[str, Any]:
+    """Return a place, a key and a seed that anyone may know, and that no user's model has."""
     key = Key(hashlib.sha256(f"keyfold surrogate {number}".encode()).digest()) if plan.recipe.layout.keyed else None
-    return trained_once(plan, cache_folder("surrogates"), key=key, seed=derive_seed(0, role, number), device=device)
+    return {"home": cache_folder("surrogates"), "key": key, "seed": derive_seed(0, role, number), "device": device}
 
 
-def train_surrogates(
-    model: Model, data: Data, threats: Sequence[Threat], networks: int, device: torch.device
-) -> Surrogates:
-    """Train at least `networks` by the model's recipe, or a robust one if it has none, and half as many plain ones."""
-    if isinstance(model, Classifier):
-        same = plan_training(data, model.recipe, arch=model.architecture)
-        plain = plan_training(data, _PLAIN, arch=model.architecture, pretrained=model.recipe.pretrained, device=device)
-        epochs = min(same.recipe.epochs or 1, plain.recipe.epochs or 1)
-        plain = plan_training(data, plain.recipe, arch=model.architecture, epochs=epochs)
-    else:
-        same = plan_training(data, _DEFAULT_RECIPE, threats=list(threats), shift=usual_shift(data.preprocessing.shape))
-        plain = plan_training(data, _PLAIN)
-    layout = same.recipe.layout
-    same_count = math.ceil(networks / len(layout.members))
-    undefended = isinstance(same.recipe.examples, Clean) and layout == plain.recipe.layout
-    counts = same_count, 0 if undefended else math.ceil(networks / 2)
-    note(f"The transfer attacker needs surrogates ({sum(counts)}). Each is trained once, and kept for later audits.")
-    return Surrogates(
-        tuple(_train_public(same, "surrogate", number, device) for number in range(counts[0])),
-        tuple(_train_public(plain, "surrogate", number, device) for number in range(counts[1])),
-    )
+@dataclass(frozen=True)
+class SurrogatePlans:
+    """At least `networks` by the model's recipe, or by a robust one if it has none, and half as many plain ones."""
+
+    model: Model
+    data: Data
+    threats: Sequence[Threat]
+    networks: int
+    device: torch.device
+
+    @cached_property
+    def _groups(self) -> tuple[tuple[Plan, int], tuple[Plan, int]]:
+        """The plan and the number of the same-recipe surrogates, and those of the plain ones."""
+        model, plan = self.model, partial(plan_training, self.data, device=self.device)
+        if isinstance(model, Classifier):
+            same = plan(model.recipe, arch=model.architecture)
+            plain = plan(_PLAIN, arch=model.architecture, pretrained=model.recipe.pretrained)
+            epochs = min(same.recipe.epochs or 1, plain.recipe.epochs or 1)
+            plain = plan(plain.recipe, arch=model.architecture, epochs=epochs)
+        else:
+            same = plan(_DEFAULT_RECIPE, threats=list(self.threats), shift=usual_shift(self.data.preprocessing.shape))
+            plain = plan(_PLAIN)
+        layout = same.recipe.layout
+        undefended = isinstance(same.recipe.examples, Clean) and layout == plain.recipe.layout
+        same_count = math.ceil(self.networks / len(layout.members))
+        return (same, same_count), (plain, 0 if undefended else math.ceil(self.networks / 2))
+
+    def __len__(self) -> int:
+        return sum(count for _, count in self._groups)
+
+    def _missing(self, plan: Plan, count: int) -> list[int]:
+        return [one for one in range(count) if not was_trained(plan, **_public(plan, "surrogate", one, self.device))]
+
+    @cached_property
+    def seconds(self) -> float:
+        """About how long it takes to train those that no earlier audit has."""
+        return sum(
+            len(missing) * epoch_seconds(plan, self.device) * (plan.recipe.epochs or 1)
+            for plan, count in self._groups
+            if (missing := self._missing(plan, count))
+        )
+
+    def train(self) -> Surrogates:
+        """Train the surrogates, or load them from the cache."""
+        made: list[Model] = []
+        with progress("Surrogates", len(self)) as advance:
+            for plan, count in self._groups:
+                missing = self._missing(plan, count)
+                for number in range(count):
+                    if number in missing:
+                        note(f"Training surrogate {len(made) + 1} of {len(self)}, which is kept for later audits.")
+                    made.append(trained_once(plan, **_public(plan, "surrogate", number, self.device)))
+                    advance(1)
+        same_count = self._groups[0][1]
+        return Surrogates(tuple(made[:same_count]), tuple(made[same_count:]))
 
 
 def train_control(model: Classifier, data: Data, device: torch.device) -> Classifier:
     """Return the model's own recipe, trained without a key."""
     plan = plan_training(data, model.recipe, arch=model.architecture, layout=model.layout.unkeyed())
-    control = _train_public(plan, "control", 0, device)
+    control = trained_once(plan, **_public(plan, "control", 0, device))
     # The audit treats its seed as secret, like the audited model's.
     control.seeded = False
     return control

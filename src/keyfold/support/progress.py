@@ -43,6 +43,13 @@ def note(message: str) -> None:
         display.console.print(message, soft_wrap=True)
 
 
+def duration_text(seconds: float) -> str:
+    """Write a rough duration, such as `40 s`, `12 min` or `3.5 h`."""
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def notes_are_shown() -> bool:
     """Tell whether `note` reaches the user, so that work which only feeds a note can be skipped."""
     return _display.get() is not None

@@ -28,6 +28,8 @@ class Threat(ABC):
 
     name: ClassVar[str]
     """What stands before the colon in `linf:8/255`."""
+    unit: ClassVar[tuple[str, float]] = ("budget", 1)
+    """What a chart's axis measures the budget in, and how many of those make a budget of 1."""
     sparse: ClassVar[bool] = False
     """Whether the budget counts pixels. Small steps then mean little, so attacks jump between sets of pixels."""
     is_box: ClassVar[bool] = False
@@ -104,6 +106,10 @@ class Threat(ABC):
     def scaled(self, share: float) -> Self:
         """Return the same threat with `share` times the budget."""
         return type(self)(self.radius * share)
+
+    def charted(self) -> list[Self]:
+        """Return the threat at the other budgets that a report charts, from the smallest up."""
+        return list(dict.fromkeys(one for one in map(self.scaled, (0.25, 0.5, 0.75, 1.5, 2.0)) if one != self))
 
     def typical_change(self, shape: tuple[int, ...]) -> float:
         """Return about how far an attack moves one value of a C×H×W image, which sets the scale of smoothing noise."""

@@ -24,6 +24,7 @@ class L0(Norm):
     """At most `budget` pixels may change, each in all its colour channels and by any amount: `L0(3)`."""
 
     name, sparse, momentum, boundary_momentum = "l0", True, 0.9, 0.9
+    unit = "pixels changed", 1
 
     def __init__(self, budget: float | None = None) -> None:
         super().__init__(budget)

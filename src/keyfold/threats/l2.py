@@ -14,6 +14,7 @@ class L2(Norm):
     """The Euclidean length of the change, over all channels and pixels, is at most `budget`: `L2(0.5)`."""
 
     name, boundary_momentum = "l2", 0.2
+    unit = "length of the change", 1
 
     def describe(self) -> str:
         return f"the whole change may have a Euclidean length of up to {self.radius:g}, with pixel values in [0, 1]"

@@ -14,6 +14,7 @@ class Linf(Norm):
     """Every value may change by at most `budget`, in units of the pixel range: `Linf(8 / 255)`."""
 
     name, is_box, first_step, boundary_momentum = "linf", True, 0.5, 0.4
+    unit = "largest change of a value, in levels of 255", 255
 
     def __init__(self, budget: float | None = None) -> None:
         super().__init__(budget)

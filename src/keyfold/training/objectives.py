@@ -209,7 +209,7 @@ class Online(Objective):
         search.stretch = stretch = self._stretch(batch, threat, state)
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
-        assert self.settings.step_size
+        assert self.settings.step_size and self.settings.steps
         size = None if threat.sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
         PGD(max(steps, _SPARSE_STEPS * threat.sparse), size).run(search)
         if memory:

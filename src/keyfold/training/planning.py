@@ -62,7 +62,7 @@ def photograph_size(device: torch.device, minutes: float | None) -> AtMost:
 def _chosen_network(recipe: Recipe, shape: Shape, device: torch.device) -> str:
     if recipe.pretrained or (recipe.pretrained is None and is_photograph(shape)):
         return SMALL if device.type == "cpu" else LARGE
-    return "tiled" if isinstance(recipe.examples, Adversarial) else "compact"
+    return "tiled-32" if isinstance(recipe.examples, Adversarial) else "compact"
 
 
 def _check(recipe: Recipe, data: Data) -> None:

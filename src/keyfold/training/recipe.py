@@ -29,13 +29,14 @@ _OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
 _LEAST_CROP, _CROPPED_SIDE = 0.35, 64
 # One step from a random start must be longer than the budget to reach the corners (Wong et al., 2020).
 _STEP_FROM_RANDOM = 1.25
+_TONED_STEPS, _TONED_STEP = 2, 0.8  # On small images behind a tone curve, a second step gains half a point.
 _TAIL = 1 / 12
 _DISTORTED = (1 / 8, 1 / 4)  # The share of a batch that is distorted: without crops, and with them.
 _TONED_DECAY = 4  # A built-in network behind a tone curve does best with this many times the usual decay.
 # A small data set gets more epochs, until it has this many steps for every four `passes`.
 _FEWEST_STEPS, MOST_EPOCHS = 600, 60
 # On other images shifts cost accuracy, and pay only beyond so many epochs: without distortions, and with them.
-_EPOCHS_WITHOUT_OVERFITTING = (4, 12)
+_EPOCHS_WITHOUT_OVERFITTING = (4, 24)
 
 
 def is_photograph(shape: Shape) -> bool:
@@ -64,7 +65,7 @@ class Adversarial(Spec):
     """
 
     kind: Literal["adversarial"] = "adversarial"
-    steps: int = Field(default=1, ge=1, le=1000)
+    steps: int | None = Field(default=1, ge=1, le=1000)
     warm: bool = True
     step_size: float | None = Field(default=1.0, gt=0)
     ramp: float = Field(default=0.15, ge=0, le=1)
@@ -179,8 +180,9 @@ class Recipe(Spec):
             # A remembered perturbation can follow a shift or a flip, but no other change of geometry.
             warm = examples.warm and crop == 1 and self.transform is None
             tail = _TAIL * tone if examples.tail is None else examples.tail
-            step_size = examples.step_size or (1.0 if warm else _STEP_FROM_RANDOM)
-            examples = examples.but(warm=warm, tail=tail, step_size=step_size)
+            steps = examples.steps or (_TONED_STEPS if tone and built_in and not photographs else 1)
+            step_size = examples.step_size or (_TONED_STEP if steps > 1 else 1.0 if warm else _STEP_FROM_RANDOM)
+            examples = examples.but(warm=warm, tail=tail, steps=steps, step_size=step_size)
         long = epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort != 0]
         chosen = {
             "weight_decay": _DECAYS[self.optimiser] * (_TONED_DECAY if tone and built_in else 1),
@@ -201,7 +203,7 @@ class Recipe(Spec):
 
 _FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None, "distort": None}
 _PLANNED = _FROM_THE_DATA | {"smoothing": 0.1, "averaging": 0.15}
-_ONE_STEP = Adversarial(step_size=None, tail=None)
+_FEW_STEPS = Adversarial(steps=None, step_size=None, tail=None)
 
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
@@ -210,7 +212,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", layout=Layout(tone=None), examples=_ONE_STEP, passes=12, **_PLANNED),
+        Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=18, **_PLANNED),
     )
 }
 

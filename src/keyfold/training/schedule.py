@@ -5,12 +5,13 @@ import torch
 from keyfold.nets.imagenet import SOURCE
 from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.images import shape_text
-from keyfold.support.progress import note, notes_are_shown
+from keyfold.support.progress import duration_text, note, notes_are_shown
 from keyfold.training.planning import Plan
 from keyfold.training.trainer import epoch_seconds
 
-# The epochs take this share of the time. The rest is for reading, checkpoints and the error of the estimate.
-_TRAINING_SHARE = 0.9
+# The epochs take this share of the time. The rest is for reading, checkpoints and the error of the estimate:
+# a long run has been a fifth slower than its first steps.
+_TRAINING_SHARE = 0.8
 # Beyond this, more epochs only overfit.
 _LONGEST_RUN = 200
 
@@ -41,10 +42,9 @@ def _describe(plan: Plan, seconds: float) -> str:
         "light, contrast, noise, blur and small turns": recipe.distort,
     }
     start = f"from {SOURCE}" if recipe.pretrained else "from scratch" if plan.architecture.built_in else "as given"
-    time = f"{max(1, round(seconds))} s" if seconds < 90 else f"{seconds / 60:.0f} min"
     return (
         f"Plan: '{recipe.name}' with {recipe.arch} {start}, on {len(plan.data.train):,} images of "
         f"{shape_text(plan.data.preprocessing.shape)}, for {recipe.epochs} epochs.\n"
         f"Augmentation: {', '.join(name for name, on in used.items() if on) or 'none'}.\n"
-        f"Expected time: about {time}."
+        f"Expected time: about {duration_text(seconds)}."
     )

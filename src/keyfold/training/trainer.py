@@ -66,8 +66,9 @@ def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, c
         local = _local_models(shared, recipe.examples, derive_seed(seed, "local"), device)
         stored = diverse_examples(local, recipe.examples, run, derive_seed(seed, "examples"), device)
         shared = replace(shared, stored=stored)
+    among = f" of {len(layout.members)}" if len(layout.members) > 1 else ""
     jobs = [
-        _Job(f"network {number + 1} of {len(layout.members)}", j, i, channel_key(key, j), derive_seed(seed, j, i))
+        _Job(f"network {number + 1}{among}", j, i, channel_key(key, j), derive_seed(seed, j, i))
         for number, (j, i) in enumerate(layout.members)
     ]
     _train_members(list(model.members), shared, jobs, device)
@@ -167,7 +168,7 @@ def _train_together(model: Ensemble, shared: _Shared, seed: int, device: torch.d
             gentle = recipe.but(epochs=epochs, learning_rate=_FINE_RATE * (recipe.learning_rate or 0))
             if isinstance(recipe.examples, Adversarial):
                 # These stages start with no remembered perturbations, and from networks that need no ramp.
-                gentle = gentle.but(examples=recipe.examples.but(ramp=0, steps=max(3, recipe.examples.steps)))
+                gentle = gentle.but(examples=recipe.examples.but(ramp=0, steps=max(3, recipe.examples.steps or 0)))
             stage = replace(shared, run=replace(shared.run, recipe=gentle))
             fit(name, part, _objective(model, stage, device), stage.run, derive_seed(seed, name), device)
 

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keyfold.evaluation.efforts import CARRIED, FIGURES
+from keyfold.evaluation.provenance import Provenance
 from keyfold.evaluation.runner import Run
 from keyfold.evaluation.shards import ExamplePicture
 from keyfold.support.files import PathLike, is_plain_file
@@ -38,8 +39,12 @@ class ClassRow(BaseModel):
 
 
 class PerImage(BaseModel):
-    """One entry for each test image. An outcome is 1 or 0, or for a randomised model the share of draws."""
+    """One entry for each test image. An outcome is 1 or 0, or for a randomised model the share of draws.
 
+    An attacker who had only the first images has shorter lists.
+    """
+
+    file: list[str] | None = None
     label: list[int]
     clean: list[float]
     robust: dict[str, list[float]]
@@ -50,7 +55,10 @@ class Report(BaseModel):
     """What `audit` returns. It holds nothing of the key, so it can be shared."""
 
     report_format: Literal[1] = 1
+    complete: bool = True
+    """False while attackers or models are still to come. Those can lower a figure."""
     model: str
+    provenance: Provenance
     keyed: bool
     images: int
     threats: list[str]
@@ -60,12 +68,18 @@ class Report(BaseModel):
     """By attacker: the share of all images that are right and unbroken under every threat, or `None` if not run."""
     not_run: dict[str, str]
     """Why each `None` above is one."""
+    attacked: dict[str, int]
+    """By attacker: on how many of the first images its figure is measured."""
     intervals: dict[str, tuple[float, float]]
     """The 95% interval of `"clean"` and of each attacker's figure."""
     worst_draw: dict[str, float]
     """For a randomised model, the share of images that held on every draw."""
     by_threat: dict[str, dict[str, float]]
+    corruptions: dict[str, float]
+    """The accuracy of the first `corrupted_images` under each everyday change."""
+    corrupted_images: int
     findings: list[Finding]
+    checks_passed: list[str] = Field(repr=False)
     effort: str
     queries: int
     """What each query attack could spend on one image under one threat."""
@@ -74,7 +88,7 @@ class Report(BaseModel):
     versions: dict[str, str]
     curve_images: int = Field(repr=False)
     accuracy_by_budget: dict[str, list[tuple[float, float]]] = Field(repr=False)
-    """By threat, on the first `curve_images`. Other budgets get one short attack, so they are upper bounds."""
+    """By threat. At other budgets the first `curve_images` get one short attack, so those are rough upper bounds."""
     success_by_queries: dict[str, list[tuple[int, float]]] = Field(repr=False)
     classes: list[str] = Field(repr=False)
     per_class: list[ClassRow] = Field(repr=False)
@@ -102,6 +116,23 @@ class Report(BaseModel):
         measured = [(name, value) for name, value in self.robust_accuracy.items() if value is not None]
         return min(measured, key=lambda pair: pair[1], default=None)
 
+    @property
+    def headline(self) -> tuple[str, float] | None:
+        """The figure to quote: the white-box one, which counts every attacker's examples, or else the lowest."""
+        white_box = self.robust_accuracy.get("white_box")
+        return self.lowest if white_box is None else ("white_box", white_box)
+
+    @property
+    def attack_totals(self) -> list[Run]:
+        """The runs, with those of one attack and settings added up."""
+        totals: dict[str, Run] = {}
+        counts = {"tried", "broken", "passes"}
+        for run in self.attacks:
+            if earlier := totals.get(kind := run.model_dump_json(exclude={"seed", *counts})):
+                run = earlier.model_copy(update={name: getattr(earlier, name) + getattr(run, name) for name in counts})
+            totals[kind] = run
+        return list(totals.values())
+
     def table(self) -> Table:
         """Return the figures, for `rich` to print."""
         title = f"Accuracy on {self.images:,} images, {' and '.join(self.threats)}"
@@ -117,7 +148,8 @@ class Report(BaseModel):
         value = self.clean_accuracy if figure == "clean" else self.robust_accuracy.get(figure)
         if value is None:
             return "not run"
-        return f"{value:.1%}" + (f" (worst {self.worst_draw[figure]:.1%})" if self.worst_draw else "")
+        fewer = f" of {count:,}" if (count := self.attacked.get(figure, self.images)) < self.images else ""
+        return f"{value:.1%}{fewer}" + (f" (worst {self.worst_draw[figure]:.1%})" if self.worst_draw else "")
 
     def save(self, path: PathLike) -> None:
         """Write `report.json` and `report.html` into the folder `path`, in place of an earlier report."""

@@ -11,7 +11,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
-from keyfold.evaluation.efforts import FIGURES
+from keyfold.evaluation.corruptions import CORRUPTIONS
+from keyfold.evaluation.efforts import FIGURES, WITH_A_KEY
+from keyfold.threats import parse_threat
 
 COLOURS = ("#1f5fbf", "#d1600f", "#2b8a3e", "#a23b9b", "#6b7280", "#b08900", "#0b8a99", "#c2304b")
 
@@ -59,11 +61,16 @@ def data_uri(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _chart(lines: Mapping[str, Sequence[tuple[float, float]]], across: str, up: str, *, log: bool = False) -> str:
+def _chart(lines: Mapping[str, Sequence[tuple[float, float]]], across: str, up: str, mark: float | None = None) -> str:
+    """Draw the lines with a `mark` on the horizontal axis. With none, that axis is logarithmic."""
+    log = mark is None
     with styled() as figure:
         axes = figure.subplots()
         drawn = [axes.plot(*zip(*points, strict=True), marker="" if log else "o")[0] for points in lines.values()]
         axes.set(xlabel=across, ylabel=up, ylim=(-0.02, 1.02), xscale="log" if log else "linear")
+        if mark is not None:
+            axes.axvline(mark, color=COLOURS[4], linestyle="--", linewidth=1)
+            axes.annotate("audited", (mark, 1), (4, -2), textcoords="offset points", color=COLOURS[4], va="top")
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.4g}" if not log else "{x:,.0f}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -77,10 +84,12 @@ def audit_page(report: Any) -> str:
     budgets, queries = {}, {}
     for threat in report.threats:
         if lines := {one.model: line for one in report.everyone if (line := one.accuracy_by_budget.get(threat))}:
-            budgets[threat] = _chart(lines, f"budget ({threat.partition(':')[0]})", "accuracy")
+            unit, scale = (parsed := parse_threat(threat)).unit
+            scaled = {name: [(scale * budget, accuracy) for budget, accuracy in line] for name, line in lines.items()}
+            budgets[threat] = _chart(scaled, unit, "accuracy", scale * parsed.radius)
     for attacker in FIGURES:
         if lines := {one.model: line for one in report.everyone if (line := one.success_by_queries.get(attacker))}:
-            queries[attacker] = _chart(lines, "queries an image", "images broken", log=True)
-    return render(
-        "keyfold.evaluation.report", "audit.html", report=report, knows=FIGURES, budgets=budgets, queries=queries
-    )
+            queries[attacker] = _chart(lines, "queries an image", "images broken")
+    keyed = any(one.keyed for one in report.everyone)
+    values = {"knows": FIGURES | (WITH_A_KEY if keyed else {}), "changes": CORRUPTIONS, "keyed": keyed}
+    return render("keyfold.evaluation.report", "audit.html", report=report, budgets=budgets, queries=queries, **values)
