@@ -7,7 +7,6 @@ import argparse
 import math
 import re
 import time
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -48,6 +47,8 @@ RUNS = {
     "Fashion-MNIST, plain": ("fashion", PLAIN, ("corruptions",)),
     "MNIST": ("mnist", {}, GREY_CHECKS),
     "MNIST, plain": ("mnist", PLAIN, ("corruptions",)),
+    "Fashion-MNIST, certified": ("fashion", {"recipe": "certified"}, ("proofs", "corruptions")),
+    "MNIST, certified": ("mnist", {"recipe": "certified"}, ("proofs", "corruptions")),
     "CIFAR-10": ("cifar", {}, ("white-box",)),
     "CIFAR-10, 30 minutes": ("cifar", {"minutes": 30}, ("white-box",)),
     "CIFAR-10, core": ("cifar", CORE, ("white-box", "among the tones")),
@@ -99,13 +100,6 @@ def survive_among_the_tones(model, images, labels, budget, steps=50):
     return still_robust
 
 
-def frozen_for_queries(model, example):
-    """Return the same function in float32. Passes with no gradient, most of AutoAttack's, take fused kernels."""
-    with warnings.catch_warnings(action="ignore"):
-        frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, example))
-    return lambda images: model(images) if images.requires_grad else frozen(images)
-
-
 def accuracy(model, images, labels):
     return float((model.predict(images).labels == labels).float().mean())
 
@@ -126,7 +120,7 @@ def measure(name, options):
     data = kf.load_data(data, preprocessing=model.preprocessing, trained_on=model.trained_on)
     images, labels = (part.to(options.device) for part in data.test[: options.images])
     if check == "AutoAttack":
-        from bench.audit import survive_autoattack  # only this check needs the peers
+        from bench.audit import frozen_for_queries, survive_autoattack  # only this check needs the peers
 
         images, labels = images[: options.autoattack], labels[: options.autoattack]
         # Batches that fit the cache make AutoAttack faster on a CPU, and change nothing else.
@@ -145,6 +139,11 @@ def measure(name, options):
         return {f"×{times}": audit(threat.scaled(times)).robust_accuracy["white_box"] for times in MULTIPLES}
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
+    if check == "proofs":
+        audit = partial(kf.audit, model, data, limit=options.images, attackers=["white_box"])
+        attacked, proved = audit(), audit(certify=True)
+        found = {"clean": proved.clean_accuracy, "proved": proved.certified_accuracy, "audit, s": attacked.seconds}
+        return found | proved.robust_accuracy | {"proofs, s": proved.seconds - attacked.seconds}
     if check == "the union":
         report = kf.audit(model, data, BOTH, limit=options.images, attackers=["white_box"])
         alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
@@ -169,6 +168,7 @@ def main():
     figures = [
         "clean",
         "white_box",
+        "proved",
         "AutoAttack",
         "among the tones",
         "ours on those",
@@ -179,12 +179,15 @@ def main():
     lines = [
         [
             run,
-            *(round(row.get(one, 0)) or "" for one in ("seconds", "processor", "audit, s", "AutoAttack, s")),
+            *(
+                round(row.get(one, 0)) or ""
+                for one in ("seconds", "processor", "audit, s", "proofs, s", "AutoAttack, s")
+            ),
             *(f"{row[one]:.1%}" if row.get(one) is not None else "" for one in figures),
         ]
         for run, row in runs.items()
     ]
-    print_table(["run", "training, s", "processor, s", "audit, s", "AutoAttack, s", *figures], lines)
+    print_table(["run", "training, s", "processor, s", "audit, s", "proofs, s", "AutoAttack, s", *figures], lines)
     columns = ["all clean", *CHANGES]
     lines = [[run, *(f"{row[one]:.1%}" for one in columns)] for run, row in runs.items() if "all clean" in row]
     print_table(["run", *columns], lines)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from keyfold.attacks.base import Stage as Stage
     from keyfold.attacks.run import AttackResult as AttackResult
     from keyfold.attacks.run import attack as attack
+    from keyfold.attacks.universal import universal_patch as universal_patch
     from keyfold.core.victim import GradientPath as GradientPath
     from keyfold.core.victim import Response as Response
     from keyfold.core.victim import SurrogateFront as SurrogateFront
@@ -34,11 +35,15 @@ if TYPE_CHECKING:
     from keyfold.support.images import REJECTED as REJECTED
     from keyfold.support.progress import show_progress as show_progress
     from keyfold.threats import L0 as L0
+    from keyfold.threats import L1 as L1
     from keyfold.threats import L2 as L2
     from keyfold.threats import Linf as Linf
+    from keyfold.threats import Patch as Patch
+    from keyfold.threats import Spatial as Spatial
     from keyfold.threats import Threat as Threat
     from keyfold.training import Classifier as Classifier
     from keyfold.training import Recipe as Recipe
+    from keyfold.training.own_loop import AdversarialLoss as AdversarialLoss
 
 __version__ = "0.4.0"
 

@@ -38,7 +38,9 @@ class Setup:
         sizes = {
             "linf": change.max((1, 2, 3)),
             "l2": np.sqrt(np.square(change).sum((1, 2, 3))),
+            "l1": change.sum((1, 2, 3)),
             "l0": (change > 0).any(1).sum((1, 2)),
+            "patch": np.array([np.ptp(np.argwhere(one.any(0)), 0).max() + 1 if one.any() else 0 for one in change]),
         }[self.threat.name]
         assert found.min() >= 0 and found.max() <= 1
         assert (sizes <= self.threat.radius * (1 + 2e-6)).all()

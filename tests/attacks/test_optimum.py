@@ -29,6 +29,11 @@ def optimum(model, images, labels, norm, confidence=0):
         pixels = images.flatten(1)[:, None]
         gains = torch.maximum(normals * (1 - pixels), -normals * pixels).unflatten(2, (2, 36)).sum(2)
         distances = 1.0 + (gains.sort(descending=True).values.cumsum(2) <= gaps[..., None]).sum(2)
+    elif norm == "l1":
+        slopes, order = normals.abs().sort(descending=True)
+        room = ((normals > 0).double() - images.flatten(1)[:, None]).abs().gather(2, order)
+        needed = gaps[..., None] - (slopes * room).cumsum(2) + slopes * room
+        distances = (needed.clamp_min(0) / slopes).minimum(room).sum(2)
     else:
         distances = gaps / normals.norm(p=1 if norm == "linf" else 2, dim=2)
     return distances.scatter(1, labels[:, None], torch.inf).amin(1).float()
@@ -42,7 +47,9 @@ NEAREST = [
     (attacks.FAB(), "linf", 1.01),
     (attacks.FMN(), "l2", 1.01),
     (attacks.FMN(), "linf", 1.02),
+    (attacks.FMN(), "l1", 1.06),
     (attacks.FMN(), "l0", 1),
+    (attacks.SigmaZero(), "l0", 1),
     (attacks.CarliniWagner(), "l2", 1.01),
     (attacks.CarliniWagner(), "linf", 1.02),
     (attacks.CarliniWagner(), "l0", 1),
@@ -78,6 +85,9 @@ BOUNDED = [
     (attacks.PGD(), "linf", 1.001),
     (attacks.PGD(), "l2", 1.001),
     (attacks.PGD(momentum=0.9, loss="margin"), "linf", 1.001),
+    (attacks.FGSM(), "l1", 1.001),
+    (attacks.PGD(), "l1", 1.005),
+    (attacks.APGD(), "l1", 1.005),
     (attacks.PGD(), "l0", 1),
     (attacks.APGD(), "linf", 1.001),
     (attacks.APGD(), "l2", 1.001),

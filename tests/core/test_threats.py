@@ -11,8 +11,15 @@ from keyfold.core.losses import Goal, dlr, log_odds
 from keyfold.threats import parse_threat
 from keyfold.threats.norm import unit
 
-THREATS = st.one_of(st.floats(0, 1).map(kf.Linf), st.floats(0, 5).map(kf.L2), st.integers(0, 50).map(kf.L0))
-QUICK = settings(max_examples=60, deadline=None, derandomize=True)
+THREATS = st.one_of(
+    st.floats(0, 1).map(kf.Linf),
+    st.floats(0, 5).map(kf.L2),
+    st.floats(0, 9).map(kf.L1),
+    st.integers(0, 50).map(kf.L0),
+    st.integers(0, 5).map(kf.Patch),
+    st.floats(3, 70).map(lambda percent: kf.Patch(percent=percent)),
+)
+QUICK = settings(max_examples=120, deadline=None, derandomize=True)
 
 
 @QUICK
@@ -29,7 +36,7 @@ def test_confined_and_rounded_points_keep_the_budget(threat, seed):
 
 
 @QUICK
-@given(THREATS)
+@given(THREATS | st.builds(kf.Spatial, st.floats(0, 180), st.floats(0, 9)))
 def test_a_threat_reads_back_from_its_text(threat):
     assert parse_threat(str(threat)) == threat
 
@@ -42,7 +49,25 @@ def test_a_change_exactly_on_the_budget_counts(levels):
     assert torch.equal(threat.snap(origin, threat.project(origin, origin + 1)), moved)
 
 
-@pytest.mark.parametrize("text", ["linf:8", "linf:1", "l1:3", "l0:2.5", "l2:-1", "l2:nan", "l2:1/0", "l2:", "0.1"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "linf:8",
+        "linf:1",
+        "l3:3",
+        "patch:2.5",
+        "patch:-1%",
+        "spatial:30",
+        "spatial:200,1",
+        "spatial:1,nan",
+        "l0:2.5",
+        "l2:-1",
+        "l2:nan",
+        "l2:1/0",
+        "l2:",
+        "0.1",
+    ],
+)
 def test_doubtful_threats_are_refused(text):
     with pytest.raises(kf.KeyfoldError):
         parse_threat(text)

@@ -4,8 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keyfold.defence import Autoencoder, Custom, LocalMean, Median, Outliers
+from keyfold.defence import Autoencoder, Custom, Layout, LocalMean, Median, Outliers
 from keyfold.support.errors import ModelError, SettingError
+from keyfold.threats import parse_threat
+from keyfold.training.planning import plan_training
 
 
 def naive(images, rule):
@@ -41,7 +43,7 @@ def test_the_papers_rule_removes_a_lone_pixel_and_nothing_else():
     clean = torch.linspace(0.2, 0.4, 64).view(1, 1, 8, 8)
     attacked = clean.clone()
     attacked[0, 0, 3, 4] = 1
-    torch.testing.assert_close(Outliers().build((1, 8, 8))(attacked), clean)
+    torch.testing.assert_close(Outliers(threshold=0.2).build((1, 8, 8))(attacked), clean)
 
 
 def test_a_window_needs_two_pixels_a_side():
@@ -70,3 +72,27 @@ def test_a_custom_filter_may_use_numpy_in_place_and_passes_gradients():
 def test_a_custom_filter_must_keep_the_shape():
     with pytest.raises(ModelError, match="shape"):
         Custom(function=lambda images: images[:, 0]).build((1, 4, 4))(torch.zeros(2, 1, 4, 4))
+
+
+@pytest.mark.parametrize("threat", ["linf:0.03", "linf:0.1", "l2:1"])
+def test_the_default_threshold_spares_the_budget_and_catches_a_planted_pixel(sample, threat):
+    block = plan_training(sample, "kda", threats=threat).recipe.layout.filter
+    images, module = sample.test.images[:200] / 255, block.build((1, 28, 28))
+    change = parse_threat(threat).typical_change((1, 28, 28))
+    # A chessboard of signs moves half of the values away from their medians.
+    signs = 1 - 2 * ((torch.arange(28)[:, None] + torch.arange(28)) % 2)
+    pushed = (images + change * signs).clamp(0, 1)
+    assert (
+        (module(pushed) != pushed).float().mean()
+        < 0.001
+        < 0.02
+        < (Outliers(threshold=0.2).build((1, 28, 28))(pushed) != pushed).float().mean()
+    )
+    planted = images[images[:, 0, :3, :3].flatten(1).amax(1) == 0]
+    planted[:, 0, 1, 1] = 1
+    assert not module(planted)[:, 0, 1, 1].any()
+
+
+def test_a_threshold_that_is_given_stays(sample):
+    layout = Layout.kda(3, filter=Outliers(threshold=0.2))
+    assert plan_training(sample, "kda", layout=layout).recipe.layout.filter.threshold == 0.2

@@ -30,8 +30,9 @@ def test_corruptions_match_a_closed_form_and_a_collapse_is_a_finding():
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_every_corruption_changes_an_image_a_little_and_keeps_its_channels_apart(sample, channels):
-    images = sample.test.images[: 2 * channels].view(2, channels, 28, 28)
+def test_every_corruption_changes_an_image_a_little_and_keeps_its_channels_apart(channels):
+    coarse = torch.rand(2, channels, 5, 5, generator=torch.Generator().manual_seed(0))
+    images = (255 * torch.nn.functional.interpolate(coarse, 28, mode="bilinear")).byte()
     for change in (change for one in CORRUPTIONS.values() for change in one.variants):
         (changed,) = corrupted(images, change)
         alike = torch.corrcoef(torch.cat([images, changed]).float().view(4 * channels, -1))[

@@ -13,9 +13,9 @@ from keyfold.threats import THREATS
 from rigs.models import noise
 
 SHAPE = (3, 5, 7)
-BUDGETS = {"linf": 0.1, "l2": 0.8, "l0": 4}
+BUDGETS = {"linf": 0.1, "l2": 0.8, "l1": 4, "l0": 4, "patch": 3}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-_SMALL = {"steps": 8, "queries": 60, "searches": 2, "population": 16, "candidates": 2}
+_SMALL = {"steps": 8, "queries": 60, "searches": 2, "places": 2, "population": 16, "candidates": 2}
 
 
 def _small(kind):
@@ -27,7 +27,8 @@ ATTACKS = {
     f"{name}-{norm}": (_small(kind), THREATS[norm](BUDGETS[norm]))
     for name, kind in METHODS.items()
     for norm in BUDGETS
-    if kind().supports(THREATS[norm]())
+    # In L1, the attacks that only wrap PGD would repeat its cases.
+    if kind().supports(THREATS[norm]()) and (norm != "l1" or name not in ("fgsm", "ifgsm", "pgd"))
 }
 ATTACKS["apgd-dlr"] = (replace(_small(kf.attacks.APGD), loss="dlr"), kf.Linf(BUDGETS["linf"]))
 ATTACKS["pgd-dlr"] = (kf.attacks.PGD(4, restarts=2, momentum=0.5, loss="dlr"), kf.L2(BUDGETS["l2"]))

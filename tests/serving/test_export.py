@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,8 +12,8 @@ import keyfold as kf
 from keyfold.cli.app import main
 from keyfold.defence import Layout, Selection, filters
 from keyfold.models.opening import open_model
-from keyfold.serving import export
-from keyfold.serving.export import export_onnx
+from keyfold.serving import onnx_graph
+from keyfold.serving.export import export_onnx, export_program
 from keyfold.support.errors import ModelError, OutputError
 
 SHAPE = (3, 9, 12)
@@ -89,15 +92,43 @@ class Branching(nn.Flatten):
         (Layout(), Branching(), "Branching"),
     ],
 )
-def test_what_onnx_cannot_follow_is_refused(layout, arch, reason, tmp_path, capfd):
+@pytest.mark.parametrize("export", [export_onnx, export_program])
+def test_what_a_graph_cannot_follow_is_refused(export, layout, arch, reason, tmp_path, capfd):
     with pytest.raises(ModelError, match=reason):
-        export_onnx(untrained(layout, arch), tmp_path / "model.onnx")
+        export(untrained(layout, arch), tmp_path / "model")
     assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
 
 def test_a_graph_that_disagrees_is_not_written(tmp_path, monkeypatch):
-    convert = export._convert
-    monkeypatch.setattr(export, "_convert", lambda _, images: convert(untrained(Layout(), linear, seed=1), images))
+    convert = onnx_graph.convert
+    monkeypatch.setattr(onnx_graph, "convert", lambda _, *rest: convert(untrained(Layout(), linear, seed=1), *rest))
     with pytest.raises(ModelError, match="answers differ"):
         export_onnx(untrained(Layout(), linear), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+PLAIN_PYTORCH = """
+import sys, torch
+sys.modules["keyfold"] = None
+program, images = torch.export.load("model.pt2").module(), torch.load("images.pt")
+torch.save(torch.cat([program(images[:1]), program(images[1:])]), "logits.pt")
+"""
+
+
+def test_a_program_runs_without_keyfold_and_keeps_the_tone_curve(keyfold, tmp_path):
+    model = untrained(Layout.kda(2, tone=True), "tiled-16", SHAPE)
+    model.members[0].tone.steepness.data.normal_(generator=torch.Generator().manual_seed(0))
+    kf.save(model, "model")
+    KEY.save("model.key")
+    assert keyfold("export", "model", "--out", "model.pt2").status == 0
+    file = tmp_path / "model.pt2"
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert not any(part in file.read_bytes() for part in (bytes(range(32)), b"ensemble.py"))
+    torch.save(IMAGES, "images.pt")
+    subprocess.run([sys.executable, "-c", PLAIN_PYTORCH], check=True)
+    torch.testing.assert_close(torch.load("logits.pt"), model.predict(IMAGES).scores, atol=1e-4, rtol=0)
+
+
+def test_a_program_cannot_reject(tmp_path):
+    with pytest.raises(ModelError, match="rejections"):
+        export_program(untrained(Layout(reject=0.1)), tmp_path / "model.pt2")

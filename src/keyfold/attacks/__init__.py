@@ -8,9 +8,12 @@ from keyfold.attacks.fab import FAB
 from keyfold.attacks.fmn import FMN
 from keyfold.attacks.hop_skip_jump import HopSkipJump
 from keyfold.attacks.one_pixel import OnePixel
+from keyfold.attacks.patch_pgd import PatchPGD
 from keyfold.attacks.pgd import FGSM, IFGSM, PGD
-from keyfold.attacks.random_search import SparseRS, Square
+from keyfold.attacks.random_search import PatchRS, SparseRS, Square
 from keyfold.attacks.rays import RayS
+from keyfold.attacks.sigma_zero import SigmaZero
+from keyfold.attacks.spatial_grid import SpatialGrid
 
 __all__ = [
     "APGD",
@@ -24,7 +27,11 @@ __all__ = [
     "DeepFool",
     "HopSkipJump",
     "OnePixel",
+    "PatchPGD",
+    "PatchRS",
     "RayS",
+    "SigmaZero",
     "SparseRS",
+    "SpatialGrid",
     "Square",
 ]

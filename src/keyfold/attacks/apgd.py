@@ -30,7 +30,7 @@ class _APGDState(Progress, TargetedState):
 
 @dataclass(frozen=True)
 class APGD(GradientSteps):
-    """Auto-PGD (Croce and Hein, 2020). L∞ and L2.
+    """Auto-PGD (Croce and Hein, 2020). L∞, L2, and L1 with the exact projection of their 2021 paper.
 
     With `loss="ce"` it climbs cross-entropy. With `"dlr"` or `"margin"` it aims in turn at each of the `candidates`
     likeliest wrong classes, as AutoAttack's targeted APGD does. With `give_up`, a run stops once it is out of reach.
@@ -81,7 +81,7 @@ class APGD(GradientSteps):
                 back = per_image(state.halved, gradient)
                 state.point = torch.where(back, state.best_point, state.point)
                 gradient = torch.where(back, state.best_gradient, gradient)
-            moved = state.point + per_image(state.step_size, gradient) * threat.steepest(gradient, state.point)
+            moved = state.point + per_image(state.step_size, gradient) * threat.ascent(gradient, state.point)
             moved = threat.project(search.origin, moved)
             if step:
                 moved = threat.project(search.origin, moved.lerp(2 * state.point - state.previous, _INERTIA))

@@ -13,7 +13,7 @@ from keyfold.core.victim import Victim
 from keyfold.support.errors import did_you_mean, require
 from keyfold.threats import Threat
 
-_AT_LEAST = {"steps": 1, "restarts": 1, "queries": 1, "searches": 1, "candidates": 1, "population": 4}
+_AT_LEAST = {"steps": 1, "restarts": 1, "queries": 1, "searches": 1, "candidates": 1, "places": 1, "population": 4}
 
 Images = Literal["robust", "often wrong", "undecided", "checked"]
 """Which of the images that are still robust a stage gets.
@@ -37,6 +37,9 @@ class Attack(ABC):
 
     access: ClassVar[Access] = Access.GRADIENTS
     """What it must see of the model."""
+
+    gains_from: ClassVar[Access] = Access.LABELS
+    """What it also uses if the attacker has it, where that is more than `access`."""
 
     norms: ClassVar[tuple[str, ...] | None] = None
     """The names of the threats that it works in, or `None` if it works in any."""
@@ -105,6 +108,8 @@ class Stage:
     stop_early: bool = True
     warm_start: bool = False
     """Start from the best attempt so far."""
+    soft_relus: bool = False
+    """Take gradients as if each ReLU rose smoothly. A model with no ReLU skips the stage."""
 
     @property
     def takes_close_calls(self) -> bool:

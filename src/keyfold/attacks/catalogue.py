@@ -19,7 +19,8 @@ FIELDS = {name for kind in METHODS.values() for name in kind().settings}
 
 def default_method(threat: Threat) -> str:
     """Name the attack to run when the user names none."""
-    return "fmn" if threat.budget is None and attacks.FMN().supports(threat) else "pgd"
+    preferred = ("fmn",) if threat.budget is None else ("patchpgd", "spatialgrid")
+    return next((name for name in preferred if METHODS[name]().supports(threat)), "pgd")
 
 
 def method_named(name: str, settings: Mapping[str, Any] | None = None) -> Attack:

@@ -25,7 +25,7 @@ class _FMNState(State):
 
 @dataclass(frozen=True)
 class FMN(Attack):
-    """The fast minimum-norm attack (Pintor et al., 2021). L∞, L2 and L0.
+    """The fast minimum-norm attack (Pintor et al., 2021). L∞, L2, L1 and L0.
 
     `step_size` is the first step, as a share of the change so far, so one value suits every image size and model.
     L0 takes no steps: it sets the pixels that the recent gradients favour to 0 or 1.
@@ -38,7 +38,7 @@ class FMN(Attack):
     step_size: float = 1.0
     give_up: bool = True
 
-    norms = ("linf", "l2", "l0")
+    norms = ("linf", "l2", "l1", "l0")
     minimal = True
 
     def run(self, search: Search) -> None:

@@ -22,7 +22,7 @@ class _PGDState(Progress):
 
 @dataclass(frozen=True)
 class PGD(Attack):
-    """Projected gradient descent (Madry et al., 2018), with optional momentum (Dong et al., 2018). L∞, L2 and L0.
+    """Projected gradient descent (Madry et al., 2018), with optional momentum (Dong et al., 2018). Any threat.
 
     `step_size` is in the threat's units; by default it falls from about the budget towards 0, and in L0 each step
     sets the most promising pixels to 0 or 1. `momentum` is the share of the past direction that is kept.
@@ -77,7 +77,8 @@ class PGD(Attack):
         if self.step_size is None:
             decay = max((1 + math.cos(math.pi * step / self.steps)) / 2, 2 / self.steps**2)
             return threat.step(search.origin, point, direction, decay)
-        return threat.project(search.origin, point.add(threat.steepest(direction, point), alpha=self.step_size))
+        along = threat.steepest if self.steps == 1 else threat.ascent
+        return threat.project(search.origin, point.add(along(direction, point), alpha=self.step_size))
 
 
 @dataclass(frozen=True)

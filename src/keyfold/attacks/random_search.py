@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
 from keyfold.support.images import per_image
+from keyfold.threats import Patch
 from keyfold.threats.norm import l2_size, unit
 
 # The shares of the query budget after which the change to each candidate shrinks, as in the Square paper.
@@ -153,7 +155,7 @@ def paint(origin: Tensor, places: Tensor, colours: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SparseRS(_RandomSearch):
-    """Sparse-RS (Croce et al., 2022), on scores: it moves a set of extreme-coloured pixels. L0.
+    """Sparse-RS (Croce et al., 2022), on scores: it moves a set of extreme-coloured pixels. L0, and L1.
 
     No image costs more than `queries`. With `give_up`, an image stops once its margin is out of reach.
 
@@ -162,7 +164,7 @@ class SparseRS(_RandomSearch):
 
     give_up: bool = False
 
-    norms = ("l0",)
+    norms = ("l0", "l1")
 
     def _random_pixels(self, search: Search, pixels: int) -> Tensor:
         """Return N×`pixels` rows of a place followed by a colour."""
@@ -174,7 +176,7 @@ class SparseRS(_RandomSearch):
         return torch.cat([places[..., None], colours], 2)
 
     def _first(self, search: Search) -> Tensor:
-        pixels = int(min(search.norm.radius, search.norm.widest(search.origin.shape)))
+        pixels = search.norm.extreme_pixels(search.origin.shape)
         if search.start is None:
             return self._random_pixels(search, pixels)
         places = (search.start - search.origin).abs().sum(1).flatten(1).topk(pixels).indices
@@ -187,4 +189,54 @@ class SparseRS(_RandomSearch):
         return choice.scatter(1, slots[..., None].expand(-1, -1, choice.shape[2]), self._random_pixels(search, moved))
 
     def _render(self, search: Search, choice: Tensor) -> Tensor:
-        return paint(search.origin, choice[..., 0], choice[..., 1:].float())
+        painted = paint(search.origin, choice[..., 0], choice[..., 1:].float())
+        return painted if search.threat.sparse else search.threat.project(search.origin, painted)
+
+
+@dataclass(frozen=True)
+class PatchRS(SparseRS):
+    """Sparse-RS for patches (Croce et al., 2022), on scores: it paints squares into a patch, and moves the patch.
+
+    No image costs more than `queries`. With `give_up`, an image stops once its margin is out of reach.
+
+        kf.attack(model, x, y, kf.Patch(5), PatchRS())
+    """
+
+    norms = ("patch",)  # type: ignore[assignment]
+
+    def _first(self, search: Search) -> Tensor:
+        patch, origin = cast(Patch, search.threat), search.origin
+        if search.start is None:
+            places = self._places(search, patch.random_corner(origin, search.generator))
+            return torch.cat([places, self._colour(search).expand(-1, places.shape[1], -1)], 2)
+        changed = (search.start - origin).abs().sum(1, keepdim=True)
+        places = self._places(search, patch.best_corner(patch.window_sums(changed)))
+        colours = search.start.flatten(2).transpose(1, 2).gather(1, places.expand(-1, -1, origin.shape[1]))
+        return torch.cat([places, colours > 0.5], 2)
+
+    def _changed(self, search: Search, choice: Tensor, halvings: int) -> Tensor:
+        side, (height, width) = math.isqrt(choice.shape[1]), search.origin.shape[2:]
+        # A quarter of the queries move the patch, at first anywhere and in the end by a pixel.
+        reach = (max(height, width) * search.rand(len(search), 1) ** (1 + halvings / 3)).ceil()
+        corner = torch.stack([choice[:, 0, 0] // width, choice[:, 0, 0] % width], 1)
+        corner = (corner + ((2 * search.rand(len(search), 2) - 1) * reach).round().long()).clamp_min(0)
+        places = self._places(search, corner.minimum(corner.new_tensor([height, width]) - side))
+        brush = max(1, round(side * math.sqrt(0.6 / 1.6**halvings)))
+        offsets = torch.arange(side, device=choice.device) - search.randint(side - brush + 1, len(search), 2, 1)
+        inside = _covers((offsets[:, 0, :, None], offsets[:, 1, None, :]), brush).flatten(1)[..., None]
+        colours, colour = choice[..., 1:], self._colour(search)
+        same = ((colours == colour) | ~inside).flatten(1).all(1)
+        painted = torch.where(inside, torch.where(per_image(same, colour), 1 - colour, colour), colours)
+        moves = search.rand(len(search), 1, 1) < 0.25
+        return torch.cat([places.where(moves, choice[..., :1]), colours.where(moves, painted)], 2)
+
+    @staticmethod
+    def _colour(search: Search) -> Tensor:
+        return search.randint(2, len(search), 1, search.origin.shape[1])
+
+    @staticmethod
+    def _places(search: Search, corner: Tensor) -> Tensor:
+        """Return the N×side²×1 places of the pixels of patches whose top left is `corner`."""
+        along = torch.arange(cast(Patch, search.threat).side(search.origin.shape), device=corner.device)
+        down, across = (corner[..., None] + along).unbind(1)
+        return (down[:, :, None] * search.origin.shape[3] + across[:, None]).flatten(1)[..., None]

@@ -69,7 +69,8 @@ def attack(
         images: N×C×H×W, floats in [0, 1] or uint8.
         labels: The N true classes.
         threat: The norm and budget, such as `Linf(8 / 255)`. With no budget, the change is as small as can be found.
-        method: An attack from `keyfold.attacks`, or its name. By default `PGD()`, or `FMN()` with no budget.
+        method: An attack from `keyfold.attacks`, or its name. By default `PGD()`, `FMN()` with no budget,
+            `PatchPGD()` for a patch, or `SpatialGrid()`.
         target: The class to reach, one for all images or N. By default any wrong class will do.
         start: N×C×H×W points to begin from, for the methods that can use them.
         stop_early: Stop each image at its first success. Pass False to make examples for training or transfer: every
@@ -90,7 +91,7 @@ def attack(
         return AttackResult(to_float(images), nothing.bool(), nothing, nothing.long(), [])
     threat.check_shape(images.shape[1:])
     seed = fresh_seed() if seed is None else seed
-    steps = getattr(method, "queries", None) or getattr(method, "steps", 1)
+    steps = getattr(method, "queries", None) or getattr(method, "steps", 1) * getattr(method, "places", 1)
     options: dict[str, Any] = {
         "tune": len(images) * steps >= _WORTH_TUNING,
         "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
@@ -179,7 +180,7 @@ def run_attack(
             found, points, queries = origin.clone(), threat.identity(origin).clone(), torch.zeros_like(aim.labels)
             if threat.radius and pending.any():
                 search = Search(
-                    oracle.limited(method.access),
+                    oracle.limited(max(method.access, method.gains_from)),
                     origin[pending],
                     aim[pending],
                     threat,

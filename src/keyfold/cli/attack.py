@@ -14,7 +14,10 @@ from keyfold.support.errors import require
 if TYPE_CHECKING:
     from keyfold.evaluation.examples import ExampleRow
 
-_METHODS = "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, onepixel, square, sparse-rs, rays or hopskipjump"
+_METHODS = (
+    "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, sigma-zero, patch-pgd, onepixel, square, sparse-rs, patch-rs, "
+    "rays, hopskipjump or spatial-grid"
+)
 
 
 def _setting(help: str, *names: str) -> Any:
@@ -26,11 +29,14 @@ def attack(
     model: options.ModelArgument,
     data: options.DataArgument,
     out: Annotated[Path, Option(help="The folder for the PNG files, attack.csv and attack.png.")] = Path("adv"),
-    method: Annotated[str | None, Option(help=f"{_METHODS}. By default pgd, or fmn with no budget.")] = None,
+    method: Annotated[str | None, Option(help=f"{_METHODS}. By default one that suits the threat.")] = None,
     threats: Annotated[
-        list[str] | None, Option("--threat", help="linf:8/255, l2:0.5, l0:3, or a norm alone for the smallest change.")
+        list[str] | None, Option("--threat", help=f"{options.THREAT_HELP}; or a norm alone for the smallest change.")
     ] = None,
     target: Annotated[str | None, Option(help="The class to reach. By default any wrong one.")] = None,
+    universal: Annotated[
+        bool, Option("--universal", help="Make one patch for all images, as patch.png, and measure it on other images.")
+    ] = False,
     limit: options.Limit = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="DATA is images alone, with no labels.")] = False,
     size: options.Size = None,
@@ -40,6 +46,7 @@ def attack(
     steps: Annotated[int | None, _setting("Steps, or OnePixel's generations.")] = None,
     step_size: Annotated[float | None, _setting("The length of a step.")] = None,
     restarts: Annotated[int | None, _setting("The total number of runs from random starts.")] = None,
+    places: Annotated[int | None, _setting("At how many places PatchPGD tries its patch.")] = None,
     queries: Annotated[int | None, _setting("The most queries that an image may cost.")] = None,
     loss: Annotated[str | None, _setting("ce, margin or dlr.")] = None,
     momentum: Annotated[float | None, _setting("The share of PGD's past direction that is kept.")] = None,
@@ -61,9 +68,10 @@ def attack(
 ) -> None:
     """Make adversarial examples with one attack, and save them as PNG files."""
     from keyfold.attacks.catalogue import FIELDS, check_fit, default_method, method_named
+    from keyfold.attacks.universal import Sticker
     from keyfold.core.oracle import Access
     from keyfold.data.inputs import check_outside, check_outside_images
-    from keyfold.evaluation.examples import PICTURE, TABLE, ExamplesFolder, make_examples
+    from keyfold.evaluation.examples import PATCH, PICTURE, TABLE, ExamplesFolder, apart_from_the_test, make_examples
     from keyfold.evaluation.model_info import audit_data, prepare_audit
     from keyfold.support.devices import choose_device
     from keyfold.threats import parse_threat
@@ -79,16 +87,26 @@ def attack(
         threat = parse_threat(wanted[0])
         settings = {name: value for name, value in context.params.items() if name in FIELDS and value is not None}
         chosen = method_named(method or default_method(threat), settings)
+        if universal:
+            require(
+                not method and settings.keys() <= {"steps"}, "--universal takes no method, and no setting but --steps"
+            )
+            require(threat.name in Sticker.norms, f"--universal needs a threat such as patch:2%, not {threat}")
         check_fit(chosen, threat, Access.GRADIENTS, targeted=target is not None)
         loaded = load_for([opened], data, size=size, unlabelled=unlabelled)
         check_outside_images([out], data, loaded)
         fitted = audit_data(opened.model, loaded, unlabelled=unlabelled)
+        if universal:
+            made_on, fitted = apart_from_the_test(fitted)
         info = prepare_audit(opened.model, fitted, limit=limit, unlabelled=unlabelled, allow_chance=True, seed=seed)
         classes = info.data.classes
         threat.check_shape(info.data.test.images.shape[1:])
         goal = None if target is None else _class_index(target, classes)
         # Examples made with a key reveal something about the key.
         with output.claim(private=info.keyed):
+            if universal:
+                chosen = kf.universal_patch(opened.model, made_on, threat, target=goal, seed=seed, **settings)
+                print(f"Made {out / PATCH} on {len(made_on):,} images. It is measured on others, once each.")
             examples = make_examples(opened.model, info.data.test, classes, threat, chosen, target=goal, seed=seed)
             output.replace(examples.files(loaded.preprocessing))
     names = dict.fromkeys([chosen.name, *(one.method for one in examples.outcomes)])

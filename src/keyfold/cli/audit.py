@@ -31,6 +31,7 @@ def audit(
         float | None, Option(help="Fit the work into this time. By default 2.5 to 9, unless --attackers is given.")
     ] = None,
     limit: options.Limit = None,
+    certify: Annotated[bool, Option("--certify", help="Also prove a lower bound, for a small network.")] = False,
     control: Annotated[bool, Option("--control", help="Also audit the same recipe, trained without a key.")] = False,
     surrogates: Annotated[
         list[str] | None, Option("--surrogate", help="A model for the transfer attacker. May repeat.")
@@ -143,7 +144,9 @@ def show(report: "kf.Report", out: Path) -> None:
     console.print(report.table())
     notes = []
     for one in report.everyone:
-        skipped = [f"{name} was not run: {why}." for name, why in one.not_run.items() if name in report.figures]
+        skipped = [
+            f"{name} was not run: {why}." for name, why in one.not_run.items() if name in (*report.figures, "certified")
+        ]
         notes += [(one.model, str(text)) for text in (*skipped, *one.findings)]
     for text in dict.fromkeys(text for _, text in notes):
         about = [model for model, same in notes if same == text]

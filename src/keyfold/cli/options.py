@@ -49,9 +49,10 @@ MODEL_HELP = "A bundle's folder; file.py:factory, package.module:factory, timm:N
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 BundleArgument = Annotated[Path, Argument(metavar="MODEL", help="A bundle's folder.")]
 
+THREAT_HELP = "linf:8/255, l2:0.5, l1:12, l0:3, patch:5, patch:2% or spatial:30,3"
 Threats = Annotated[
     list[str] | None,
-    Option("--threat", help="linf:8/255, l2:0.5 or l0:3. Repeat it for the worst case of several."),
+    Option("--threat", help=f"{THREAT_HELP}. Repeat it for the worst case of several."),
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps or xpu. By default the CUDA GPU, if any.")]
 Limit = Annotated[int | None, Option(min=1, help="Take only this many test images.")]

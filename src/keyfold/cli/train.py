@@ -20,7 +20,7 @@ def train(
     context: Context,
     data: options.DataArgument,
     out: Annotated[Path, Option(help="The folder for the bundle.")] = Path("model"),
-    recipe: Annotated[str, Option(help="robust, kda, dat, pgd or plain.")] = "robust",
+    recipe: Annotated[str, Option(help="robust, certified, kda, dat, pgd or plain.")] = "robust",
     threats: options.Threats = None,
     strength: Annotated[
         float | None,

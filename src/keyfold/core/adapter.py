@@ -179,6 +179,13 @@ class Adapter(Victim):
         """Return the fronts of the victims inside."""
         return {name: front for one in self.victims for name, front in one.surrogate_fronts(shape).items()}
 
+    def provable_parts(self) -> tuple[Forward | None, Forward]:
+        """Return the parts of the model if it is a victim. A wrapper is traced whole, if the victims inside allow."""
+        inner = [victim.provable_parts() for victim in self.victims]
+        if isinstance(self.model, Victim):
+            return inner[0]
+        return None, lambda images: output_rows(self.model(images.to(self._dtype, copy=True)), 1)
+
     def _in_batches(self, work: Callable[[Tensor], Rows], images: Tensor) -> Rows:
         count, size = len(images), self.traits.batch_size
         if self.traits.batch_dependent and count > 1:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from keyfold.support.errors import ModelError
+from keyfold.support.errors import ModelError, Unprovable
 from keyfold.support.seeds import fork_rng
 from keyfold.threats import Threat
 
@@ -80,6 +80,15 @@ class Victim(nn.Module):
     def surrogate_fronts(self, shape: tuple[int, int, int]) -> dict[str, SurrogateFront]:
         """Return by name what the transfer attacker can build, for C×H×W images, from the defence's public design."""
         return {}
+
+    def provable_parts(self) -> tuple[Callable[[Tensor], Tensor] | None, Callable[[Tensor], Tensor]]:
+        """Return a rising function of each pixel value, or `None`, and the function from its output to the logits.
+
+        Certified bounds trace the second, and hold only if the top logit is the decision.
+        """
+        if type(self).respond is not Victim.respond or self.eight_bit:
+            raise Unprovable("its decision need not be its top logit")
+        return None, self
 
     @property
     def device(self) -> torch.device | None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from keyfold.attacks.base import Stage
-from keyfold.core.bpda import straight_through
+from keyfold.core.bpda import Forward, straight_through
 from keyfold.core.victim import GradientPath, Response, SurrogateFront, Victim
 from keyfold.defence.aggregation import Aggregation, mean_logits, mean_probabilities
 from keyfold.defence.filters import Custom, NoFilter, Outliers, with_bpda
@@ -18,7 +18,7 @@ from keyfold.defence.tone import ACROSS_THE_CURVE, THROUGH_THE_CURVE, ToneCurve,
 from keyfold.defence.tone_jumps import SmallestToneJumps, ToneJumps
 from keyfold.defence.tone_pgd import TonePGD
 from keyfold.nets import Shape
-from keyfold.support.errors import DataError
+from keyfold.support.errors import DataError, Unprovable
 from keyfold.support.images import REJECTED, shape_text, to_float
 from keyfold.support.seeds import query_generator
 from keyfold.threats import Threat
@@ -118,7 +118,7 @@ class Ensemble(Victim):
         return paths
 
     def adaptive_stages(self, threat: Threat, steps: int) -> list[Stage]:
-        """Return the attacks on the tone curve, if there is one: jumps along it in L2, and PGD behind it in L∞."""
+        """Return the attacks on any tone curve: jumps along it in L2 and L1, and PGD behind it in L∞."""
         jumps = SmallestToneJumps(steps) if threat.budget is None else ToneJumps(steps)
         behind = [Stage(TonePGD(5 * steps // 2), within=_CLOSE_CALL, targets=count) for count in (0, _TARGETS)]
         return [Stage(jumps, path=THROUGH_THE_CURVE), *behind] if self.layout.tone else []
@@ -131,6 +131,15 @@ class Ensemble(Victim):
         fronts = {"random keys": SurrogateFront(_RandomKeys(self.layout, shape), plain=True)}
         band = self.layout.open_band(shape)
         return fronts | ({"open band": SurrogateFront(_OpenBand(*band))} if band else {})
+
+    def provable_parts(self) -> tuple[Forward | None, Forward]:
+        """Return the tone curve and what follows it, if there is one network. Else the whole model is traced."""
+        if self.layout.reject or self.layout.aggregation == "vote":
+            raise Unprovable("it votes or rejects")
+        member, alone = cast(Member, self.members[0]), len(self.members) == 1 and self.layout.aggregation != "learned"
+        if self.layout.tone and alone and isinstance(self.layout.filter, NoFilter) and not self.layout.noise:
+            return member.tone, lambda tones: member.network(member.lens(tones))
+        return None, self
 
     def _path_logits(self, images: Tensor, *, other_aggregation: bool = False, **options: Any) -> Tensor:
         logits, weight = self._outputs(images, draw=False, **options)

@@ -1,8 +1,9 @@
 """Block 1: pre-filters, which move an image back towards natural ones. They hold no secret."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ from keyfold.support.errors import ModelError, require
 from keyfold.support.spec import Spec
 
 _BEYOND = 1e4  # Far outside the pixel range.
+# A fitted threshold lets an attacker trip at most this share of the values, and still catches white planted in black.
+_TRIPPED_SHARE, _LOWEST_THRESHOLD, _HIGHEST_THRESHOLD = 1e-3, 0.1, 0.98
 _SWITCH_WIDTH = 0.015  # In pixel units, the width of the sigmoid that replaces the outlier test in the backward pass.
 
 
@@ -125,6 +128,10 @@ class _Filter(Spec):
     def build(self, shape: Shape) -> nn.Module:
         """Return the module that filters N×C×H×W images in [0, 1], whose C×H×W is `shape`."""
 
+    def fitted(self, images: Tensor, change: float) -> Self:
+        """Return the filter with what it leaves open set for float `images`, whose values may move by `change`."""
+        return self
+
 
 class NoFilter(_Filter):
     """Leaves images as they are."""
@@ -136,13 +143,25 @@ class NoFilter(_Filter):
 
 
 class Outliers(_Filter):
-    """The paper's rule: a value more than `threshold` from its 3×3 median becomes the mean of its neighbours."""
+    """The paper's rule: a value more than `threshold` from its 3×3 median becomes the mean of its neighbours.
+
+    With no threshold, training sets one from the data and the threats.
+    """
 
     kind: Literal["outliers"] = "outliers"
-    threshold: float = Field(default=0.2, ge=0, le=1)
+    threshold: float | None = Field(default=None, ge=0, le=1)
 
     def build(self, shape: Shape) -> nn.Module:
-        return _Outliers(shape, self.threshold)
+        return _Outliers(shape, _HIGHEST_THRESHOLD if self.threshold is None else self.threshold)
+
+    def fitted(self, images: Tensor, change: float) -> Self:
+        """Set a threshold that nearly no value passes, even if it and its median move `change` apart each."""
+        if self.threshold is not None:
+            return self
+        _, channels, height, width = images.shape
+        gaps = (images - _Windows((channels, height, width)).median(images)).abs().flatten()
+        usual = float(gaps.kthvalue(math.ceil((1 - _TRIPPED_SHARE) * len(gaps))).values)
+        return self.but(threshold=round(min(_HIGHEST_THRESHOLD, max(_LOWEST_THRESHOLD, usual + 2 * change)), 3))
 
 
 class Median(_Filter):

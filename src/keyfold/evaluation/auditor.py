@@ -13,7 +13,7 @@ from keyfold.core.probe import NO_GRADIENT
 from keyfold.core.victim import Model
 from keyfold.data import Data
 from keyfold.data.inputs import check_outside
-from keyfold.evaluation.efforts import attackers_named, effort_named
+from keyfold.evaluation.efforts import CERTIFIED, attackers_named, effort_named
 from keyfold.evaluation.model_info import ModelInfo, audit_data, bare_classifier, on_the_same_files, prepare_audit
 from keyfold.evaluation.phases import ORDER, ModelAudit
 from keyfold.evaluation.report import Report
@@ -43,6 +43,7 @@ def audit(
     limit: int | None = None,
     surrogates: Model | Sequence[Model] = (),
     extra_attacks: Sequence[Attack] = (),
+    certify: bool = False,
     control: bool = False,
     unlabelled: bool = False,
     allow_chance: bool = False,
@@ -66,6 +67,7 @@ def audit(
         surrogates: Models for the transfer attacker, in place of those that it would train.
         extra_attacks: Your own attacks. Each runs on the images that are left, for the attacker who needs the least
             access to run it. An audit with any is not resumed from `checkpoints`, since their code may have changed.
+        certify: Also prove as many images robust as bounds can, in L∞, L2 and L1: `report.certified_accuracy`.
         control: Beside a keyed model, audit its recipe trained without a key.
         unlabelled: Take the model's own predictions as the labels. `data` may then be images alone.
         allow_chance: Go on even if clean accuracy is no better than guessing.
@@ -113,7 +115,7 @@ def audit(
         seconds = (ends - started) / (len(models) - number) if minutes else None
         timetable = _timetable(config, info, seconds, named=attackers is not None)
         planned = given or SurrogatePlans(inner, info.data, threats, level.surrogates, info.device)
-        run = ModelAudit(name, config, info, planned, not_run, checkpoints)
+        run = ModelAudit(name, config, info, planned, not_run, checkpoints, certify=certify)
         for attacker in run.run(timetable):
             if run.waiting or number + 1 < len(models):
                 so_far = tally(run, wanted, time.monotonic() - started)
@@ -133,7 +135,9 @@ def _timetable(config: AuditConfig, info: ModelInfo, seconds: float | None, *, n
     if seconds is not None:
         return Timetable(seconds, config.images, needed, unhurried=())
     usual = 60 * len(config.threats) * usual_minutes(len(info.data.train) + config.images)
-    return Timetable(math.inf if asked.issuperset(running) else usual, config.images, needed, unhurried=asked)
+    return Timetable(
+        math.inf if asked.issuperset(running) else usual, config.images, needed, unhurried={*asked, CERTIFIED}
+    )
 
 
 def _side_by_side(reports: list[Report], *, complete: bool) -> Report:

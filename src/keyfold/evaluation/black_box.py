@@ -52,8 +52,8 @@ def _ensembles(shard: AuditShard, surrogates: Surrogates) -> Iterator[tuple[str,
     same, plain = (
         [_adapted(model, sample) for model in models] for models in (surrogates.same_recipe, surrogates.plain)
     )
-    usual = transfer_stages(effort, both_losses=False)
-    yield "same recipe", _MeanLogits(same, shard), transfer_stages(effort, both_losses=True)
+    usual = transfer_stages(shard.suite, effort, both_losses=False)
+    yield "same recipe", _MeanLogits(same, shard), transfer_stages(shard.suite, effort, both_losses=True)
     best, general = (next(iter(same[0].gradient_paths(threat))) for threat in (shard.threat, None))
     if general != best:
         yield f"same recipe, {general}", _MeanLogits(same, shard, general), usual

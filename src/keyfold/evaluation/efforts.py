@@ -14,6 +14,8 @@ ATTACKERS = {
 }
 FIGURES = ATTACKERS | {"without_key": "knows the recipe and data and can ask for labels, as of a served model"}
 WITH_A_KEY = {"white_box": "has the weights and the key", "transfer": f"{ATTACKERS['transfer']} or the key"}
+CERTIFIED = "certified"
+"""The name of the lower bound, wherever it stands beside those figures."""
 
 CARRIED = {
     "white_box": ("white_box", "transfer", "score_queries", "label_queries", "without_key"),

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from keyfold.attacks import Attack
 from keyfold.attacks.run import run_adaptively
+from keyfold.attacks.universal import Sticker
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
 from keyfold.core.victim import Model
-from keyfold.data import Preprocessing, Split
+from keyfold.data import Data, Preprocessing, Split
+from keyfold.data.decoding import shape_of
 from keyfold.evaluation.report.html import styled
 from keyfold.support.errors import DataError
 from keyfold.support.files import as_text, is_plain_file
@@ -23,9 +25,10 @@ from keyfold.support.output_folders import OutputFolder
 from keyfold.support.seeds import derive_seed
 from keyfold.threats import Threat
 
-TABLE, PICTURE, _EXAMPLE = "attack.csv", "attack.png", "adversarial-{:05}.png"
+TABLE, PICTURE, PATCH, _EXAMPLE = "attack.csv", "attack.png", "patch.png", "adversarial-{:05}.png"
 
 _VALUES_AT_ONCE = 1 << 24
+_PATCH_IMAGES = 1000  # The most that a universal patch is made on.
 _PICTURED = 8
 _LONGEST_TITLE = 14
 
@@ -75,6 +78,8 @@ class AttackedImages:
     outcomes: list[ExampleRow]
     classes: Sequence[str]
     sources: Sequence[str] | None = None
+    patch: Tensor | None = None
+    """The C×S×S universal patch that was put on the images, if any."""
 
     def files(self, reader: Preprocessing) -> Iterator[tuple[str, bytes]]:
         """Yield names and contents. `reader`, the model's preprocessing, decodes each PNG to exactly its image."""
@@ -88,6 +93,8 @@ class AttackedImages:
             writer.writerow([name, *decisions, *measures, source, one.result, one.method])
             yield name, reader.encode(self.images[index])
         yield PICTURE, self._picture()
+        if self.patch is not None:
+            yield PATCH, shape_of(self.patch[None]).encode(to_uint8(self.patch))
         # The table comes last, so a folder that has one is complete.
         yield TABLE, table.getvalue().encode(errors="replace")
 
@@ -140,4 +147,14 @@ def make_examples(
             decisions = (oracle.respond(one.to(oracle.device), plain=True).labels for one in (clean, result.images))
             columns = test.labels[part], *decisions, result.success, result.distance, result.queries
             outcomes += map(ExampleRow._make, zip(*(column.tolist() for column in columns), result.method, strict=True))
-    return AttackedImages(originals, images, outcomes, classes, test.sources)
+    patch = method.patch if isinstance(method, Sticker) else None
+    return AttackedImages(originals, images, outcomes, classes, test.sources, patch)
+
+
+def apart_from_the_test(data: Data) -> tuple[Tensor, Data]:
+    """Return images to make a universal patch on, and the data whose test split holds none of them."""
+    if len(data.train) >= len(data.test):
+        return data.train.sample(_PATCH_IMAGES).images, data
+    if len(data.test) < 2:
+        raise DataError("a universal patch needs at least two images: one to make it on, and one to measure it on")
+    return data.test[1::2].sample(_PATCH_IMAGES).images, replace(data, test=data.test[::2])

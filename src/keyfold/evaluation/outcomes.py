@@ -61,6 +61,11 @@ class Outcomes:
         held: Floats = np.minimum(self.right[: len(worst)], 1 - worst).round(4)
         return held
 
+    def broken(self) -> torch.Tensor:
+        """Mark the images that are wrong already, or that any attacker has broken."""
+        fooled = [self._row("fooled", threat, attacker) for threat in self.threats for attacker in self.shards]
+        return torch.from_numpy(np.max([1 - self.right, *fooled], 0) > 0.5)
+
     def broken_by(self, figure: str) -> list[str | None]:
         """Name the attack and the threat that did each image the most harm."""
         worst, methods = (

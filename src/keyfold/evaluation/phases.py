@@ -12,7 +12,9 @@ from torch import nn
 
 from keyfold.core.oracle import EOT_SAMPLES, open_oracle
 from keyfold.distributed import resumable_map
+from keyfold.evaluation.certification import Certification
 from keyfold.evaluation.corruptions import measure_unattacked
+from keyfold.evaluation.efforts import CERTIFIED
 from keyfold.evaluation.model_info import ModelInfo
 from keyfold.evaluation.outcomes import Outcomes
 from keyfold.evaluation.runner import WHITE_BOX
@@ -46,6 +48,8 @@ class ModelAudit:
         surrogates: Surrogates | SurrogatePlans,
         not_run: dict[str, str],
         checkpoints: PathLike | None,
+        *,
+        certify: bool,
     ) -> None:
         self.name, self.config, self.info, self.not_run = name, config, info, not_run
         self._surrogates, self._folder, self._test = surrogates, checkpoints, info.data.test
@@ -53,6 +57,10 @@ class ModelAudit:
             self.outcomes = Outcomes(config.threats, measure_unattacked(oracle, self._test), copyable=info.copyable)
             self._chunk = oracle.passes.chunk
         self.waiting = [attacker for attacker in ORDER if attacker in config.attackers]
+        self.certification = Certification(config, self._test) if certify else None
+        if self.certification and self.certification.obstacle:
+            not_run[CERTIFIED] = self.certification.obstacle
+            note(f"{name} gets no certified figure, as {not_run[CERTIFIED]}.")
 
     def run(self, timetable: Timetable) -> Iterator[str]:
         """Run the attackers, and yield the name of each that has finished."""
@@ -67,7 +75,20 @@ class ModelAudit:
             self._run_attacker(attacker, timetable.deadline(attacker, following))
             if WHITE_BOX in self.outcomes.shards:
                 self._escalate(self._overtaken(attacker), timetable.deadline(WHITE_BOX, 0))
+            self._certify(timetable, following)
             yield attacker
+        self._certify(timetable, 0)
+
+    def _certify(self, timetable: Timetable, following: int) -> None:
+        """Prove what the first attacker has left, and hold every attacker's results against the proofs."""
+        if (proofs := self.certification) and not proofs.obstacle:
+            if proofs.proved is None:
+                proofs.run(
+                    self.outcomes.unattacked.right > 0.5,
+                    self.outcomes.broken(),
+                    timetable.deadline(CERTIFIED, following),
+                )
+            proofs.check(self.outcomes.broken())
 
     def _refusal(self, attacker: str, timetable: Timetable) -> str | None:
         # A price can take seconds to find, so it is asked for only where it decides something.

@@ -14,6 +14,7 @@ from keyfold.attacks.base import Stage
 from keyfold.attacks.run import run_attack
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Access, Oracle
+from keyfold.core.soft_relu import with_soft_relus
 from keyfold.evaluation.efforts import Effort
 from keyfold.evaluation.suites import MANY_BREAKS, Branch, Schedule, suite_for
 from keyfold.support.errors import require
@@ -159,6 +160,8 @@ class AuditShard:
             paths = {stage.path: paths[stage.path]}
         elif attacker == WHITE_BOX and stage.attack.access < Access.GRADIENTS:
             paths = {"": self.oracle} if self.oracle.shows_scores or stage.attack.access == Access.LABELS else {}
+        if stage.soft_relus:
+            paths = self._softened(paths) if marks.any() else {}
         start = self.results[attacker].examples if stage.warm_start else start
         top_targets = Goal(self.labels).top_targets(self.clean_logits, stage.targets).T if stage.targets else [None]
         return sum(
@@ -166,6 +169,12 @@ class AuditShard:
             for targets in top_targets
             for name, oracle in paths.items()
         )
+
+    def _softened(self, paths: Paths) -> Paths:
+        """Return the first of `paths` with soft ReLUs, if it has any."""
+        name, oracle = next(iter(paths.items()))
+        soft = with_soft_relus(oracle.granted_path, self.images[:1])
+        return {f"{name}, soft ReLUs": oracle.through(soft, reduce=self.effort.shortcuts)} if soft else {}
 
     def _attack(
         self, attacker: str, stage: Stage, marks: Tensor, name: str, oracle: Oracle, targets: Any, start: Tensor | None

@@ -1,14 +1,28 @@
 """The audit's schedule, as data: for each kind of threat, the stages that it runs. `docs/audit.md` describes them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from keyfold.attacks import APGD, FAB, FMN, PGD, Attack, HopSkipJump, OnePixel, RayS, SparseRS, Square
+from keyfold.attacks import (
+    APGD,
+    FAB,
+    FMN,
+    PGD,
+    Attack,
+    HopSkipJump,
+    OnePixel,
+    PatchPGD,
+    PatchRS,
+    RayS,
+    SparseRS,
+    SpatialGrid,
+    Square,
+)
 from keyfold.attacks.base import Images, Stage
 from keyfold.evaluation.efforts import Effort
 from keyfold.support.errors import require
-from keyfold.threats import L0, L2, Linf, Threat
+from keyfold.threats import L0, L1, L2, Linf, Patch, Spatial, Threat
 
 MANY_BREAKS = 0.02
 """If a late stage breaks more than this share of the robust images, the stages before it cannot be trusted."""
@@ -30,12 +44,14 @@ class Suite:
     """The attacks for one kind of threat at one effort. An attacker whose attack is `None` is not run."""
 
     opening: Attack
-    """The short gradient attack that every image gets first. It also compares gradient paths and budgets."""
+    """The short attack that every image gets first. It also compares gradient paths and budgets."""
     stages: Schedule
     """The gradient attacks that follow."""
     score_attack: Callable[[int], Attack] | None = None
     """Makes the attack on scores, for a number of queries."""
     label_attack: Attack | None = None
+    transfer_attack: Attack | None = None
+    """What runs on surrogates, where that is not PGD."""
     gradients_suffice: bool = True
     """If not, every image that resists the gradient attacks gets the attack on scores, and not only a sample."""
 
@@ -52,13 +68,13 @@ def _past_votes(effort: Effort) -> Stage:
 
 
 @cache
-def _close_calls(attacks: tuple[Attack, ...], within: float, rounds: int) -> Schedule:
+def _close_calls(stages: tuple[Stage, ...], within: float, rounds: int) -> Schedule:
     """Give long attacks to the images with little margin left, for as long as each round breaks some."""
     if not rounds:
         return ()
     # Many late breaks show a rough loss, so the next round also takes images with up to four times the margin.
-    later = (_close_calls(attacks, within * wider, rounds - 1) for wider in (1, 4))
-    return (Branch(tuple(Stage(attack, within=within) for attack in attacks), *later),)
+    later = (_close_calls(stages, within * wider, rounds - 1) for wider in (1, 4))
+    return (Branch(tuple(replace(stage, within=within) for stage in stages), *later),)
 
 
 def _minimum_norm(effort: Effort, images: Images, *, one_is_many: bool) -> Branch:
@@ -77,8 +93,15 @@ def _minimum_norm(effort: Effort, images: Images, *, one_is_many: bool) -> Branc
 
 
 def _apgd_rounds(effort: Effort) -> Schedule:
-    attacks = APGD(effort.long, loss="margin", candidates=3 * effort.targets), APGD(effort.long)
-    return _close_calls(attacks, effort.close, effort.rounds)
+    soft = Stage(APGD(effort.long // 2, loss="margin", candidates=2, give_up=False), soft_relus=True)
+    aimed = Stage(APGD(effort.long, loss="margin", candidates=3 * effort.targets))
+    return _close_calls((soft, aimed, Stage(APGD(effort.long))), effort.close, effort.rounds)
+
+
+def _past_plateaus(effort: Effort) -> Branch:
+    """Try soft ReLUs on a few images. If they break one, the network has plateaus, and all images get them."""
+    short, long = (Stage(APGD(steps, give_up=False), soft_relus=True) for steps in (effort.short, effort.long))
+    return Branch((replace(short, images="checked"),), (short,), (Branch((short,), (), (long,)),))
 
 
 def _autoattack(effort: Effort) -> Schedule:
@@ -87,12 +110,14 @@ def _autoattack(effort: Effort) -> Schedule:
 
 
 def _linf(effort: Effort) -> Suite:
+    # A late break shows a rough loss, on which random search can take the last of a margin that gradients leave.
+    last_resort = (Stage(Square(effort.queries), within=effort.close / 5),) if effort.shortcuts else ()
     return Suite(
         opening=APGD(effort.short),
         stages=(
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             _past_votes(effort),
-            *_apgd_rounds(effort),
+            Branch(_apgd_rounds(effort), last_resort, last_resort),
             _minimum_norm(effort, "checked", one_is_many=True),
             *_autoattack(effort),
         ),
@@ -105,6 +130,7 @@ def _l2(effort: Effort) -> Suite:
     return Suite(
         opening=APGD(effort.short),
         stages=(
+            _past_plateaus(effort),
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             # Models that were trained in L∞ are full of plateaus in L2: APGD alone left one 20 points too high.
             _minimum_norm(effort, "robust", one_is_many=False),
@@ -123,7 +149,9 @@ def _l0(effort: Effort) -> Suite:
         stages=(
             Stage(FMN(2 * effort.short)),
             _past_votes(effort),
-            *_close_calls((FMN(2 * effort.long), PGD(effort.long, loss="margin")), effort.close, effort.rounds),
+            *_close_calls(
+                (Stage(FMN(2 * effort.long)), Stage(PGD(effort.long, loss="margin"))), effort.close, effort.rounds
+            ),
         ),
         score_attack=lambda queries: SparseRS(queries, give_up=False),
         label_attack=OnePixel(100, effort.queries // 100, effort.queries, labels_only=True),
@@ -132,7 +160,58 @@ def _l0(effort: Effort) -> Suite:
     )
 
 
-SUITES: dict[type[Threat], Callable[[Effort], Suite]] = {Linf: _linf, L2: _l2, L0: _l0}
+def _l1(effort: Effort) -> Suite:
+    return Suite(
+        opening=APGD(2 * effort.short),
+        stages=(
+            _past_plateaus(effort),
+            Stage(APGD(2 * effort.short, loss="margin", candidates=effort.targets)),
+            Stage(FMN(effort.long)),
+            _past_votes(effort),
+            *_apgd_rounds(effort),
+        ),
+        score_attack=lambda queries: SparseRS(queries),
+    )
+
+
+def _patch(effort: Effort) -> Suite:
+    # More places and more targets break more images than more steps at each do.
+    aimed = PatchPGD(places=effort.short * 3 // 4, loss="margin", candidates=2 * effort.targets)
+    longer = (
+        PatchPGD(5, effort.long // 3, "margin", effort.targets),
+        PatchPGD(4, effort.short, "margin", 3 * effort.targets),
+    )
+    return Suite(
+        opening=PatchPGD(places=effort.short * 3 // 2),
+        stages=(
+            Stage(aimed),
+            _past_votes(effort),
+            *_close_calls(tuple(map(Stage, longer)), effort.close, effort.rounds),
+        ),
+        score_attack=lambda queries: PatchRS(queries),
+        transfer_attack=PatchPGD(places=effort.transfer),
+    )
+
+
+def _spatial(effort: Effort) -> Suite:
+    dense = Stage(SpatialGrid(effort.queries * 2), within=effort.close)
+    return Suite(
+        opening=SpatialGrid(15 * effort.short),
+        stages=(dense, Stage(SpatialGrid(effort.queries), "undecided")),
+        score_attack=SpatialGrid,
+        label_attack=SpatialGrid(effort.queries),
+        transfer_attack=SpatialGrid(5 * effort.transfer),
+    )
+
+
+SUITES: dict[type[Threat], Callable[[Effort], Suite]] = {
+    Linf: _linf,
+    L2: _l2,
+    L1: _l1,
+    L0: _l0,
+    Patch: _patch,
+    Spatial: _spatial,
+}
 
 
 def suite_for(threat: Threat, effort: Effort) -> Suite:
@@ -159,7 +238,9 @@ def escalated_search(suite: Suite, effort: Effort) -> Schedule:
     return Stage(suite.score_attack(effort.queries * 5 // 2)), from_best
 
 
-def transfer_stages(effort: Effort, *, both_losses: bool) -> tuple[Stage, ...]:
+def transfer_stages(suite: Suite, effort: Effort, *, both_losses: bool) -> tuple[Stage, ...]:
     """Return what runs on surrogates. Momentum helps examples to transfer (Dong et al., 2018)."""
+    if suite.transfer_attack:
+        return (Stage(suite.transfer_attack, stop_early=False),)
     attacks = PGD(effort.transfer, momentum=0.9), PGD(effort.transfer, momentum=0.9, loss="margin")
     return tuple(Stage(attack, stop_early=False) for attack in attacks[: 1 + (both_losses and effort.rounds > 1)])

@@ -18,7 +18,7 @@ from keyfold.evaluation.efforts import FIGURES
 from keyfold.evaluation.model_info import ModelInfo
 from keyfold.evaluation.outcomes import Outcomes
 from keyfold.evaluation.phases import ModelAudit
-from keyfold.evaluation.report import ClassRow, Finding, PerImage, Report
+from keyfold.evaluation.report import ClassRow, Finding, PerImage, Report, Status
 from keyfold.evaluation.runner import WHITE_BOX
 from keyfold.evaluation.shards import PICTURES, ExamplePicture
 from keyfold.evaluation.white_box import CURVE_IMAGES
@@ -141,6 +141,19 @@ def _pictures(outcomes: Outcomes, files: list[str] | None) -> list[ExamplePictur
     return [one for threat in outcomes.threats for one in [one for one in named if one.threat == threat][:PICTURES]]
 
 
+def _status(audit: ModelAudit) -> list[Status] | None:
+    if audit.certification is None or audit.certification.proved is None:
+        return None
+    marks = zip(audit.certification.proved.tolist(), audit.outcomes.broken().tolist(), strict=True)
+    return ["proved" if proved else "broken" if broken else "open" for proved, broken in marks]
+
+
+def _unproved(audit: ModelAudit) -> list[Finding]:
+    tried = audit.certification.tried if audit.certification else 0
+    text = f"The time allowed proofs on only the first {tried:,} images. The others count as not proved."
+    return [Finding(kind="proofs_out_of_time", text=text)] if 0 < tried < len(audit.outcomes.right) else []
+
+
 def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
     """Return the report on one model, as far as its audit has got."""
     config, info, outcomes = audit.config, audit.info, audit.outcomes
@@ -152,7 +165,7 @@ def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
     measured = [figure for figure in FIGURES if figure in outcomes.shards and figure in (*wanted, "without_key")]
     held = {figure: outcomes.held(figure, outcomes.threats) for figure in measured}
     columns = {"clean": outcomes.right} | held
-    signs, files = _signs(outcomes), _file_names(info.data)
+    signs, files, status = _signs(outcomes), _file_names(info.data), _status(audit)
     return Report(
         model=audit.name,
         provenance=info.provenance,
@@ -166,6 +179,7 @@ def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
             for figure in FIGURES
             if figure in held or figure in not_run
         },
+        certified_accuracy=status.count("proved") / len(status) if status else None,
         not_run=not_run,
         attacked={figure: len(values) for figure, values in held.items()},
         intervals={column: interval(float(values.mean()), len(values)) for column, values in columns.items()},
@@ -178,7 +192,7 @@ def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
         },
         corruptions=outcomes.unattacked.corruptions,
         corrupted_images=outcomes.unattacked.corrupted_images,
-        findings=findings(info, outcomes, signs),
+        findings=findings(info, outcomes, signs) + _unproved(audit),
         checks_passed=[text for kind, text in _CHECKS.items() if signs.get(kind) == 0],
         effort=config.effort.name,
         queries=config.effort.queries,
@@ -217,6 +231,7 @@ def tally(audit: ModelAudit, wanted: Sequence[str], seconds: float) -> Report:
             label=labels.tolist(),
             clean=outcomes.right.tolist(),
             robust={figure: values.tolist() for figure, values in held.items()},
+            status=status,
             broken_by={figure: outcomes.broken_by(figure) for figure in measured},
         ),
         pictures=_pictures(outcomes, files),

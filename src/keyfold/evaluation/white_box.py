@@ -12,7 +12,7 @@ from keyfold.attacks.base import Stage, stages_of
 from keyfold.attacks.run import run_adaptively, run_attack
 from keyfold.core.adapter import Adapter, GradientKind
 from keyfold.core.losses import Goal, log_odds
-from keyfold.core.oracle import Oracle
+from keyfold.core.oracle import Access, Oracle
 from keyfold.core.probe import input_gradient
 from keyfold.core.victim import GradientPath
 from keyfold.evaluation.runner import WHITE_BOX, AuditShard, Paths
@@ -115,6 +115,8 @@ class WhiteBox:
         adaptive = stages_of(shard.oracle.victim, shard.threat, shard.effort.short)
         first, last = ([stage for stage in adaptive if stage.takes_close_calls == late] for late in (False, True))
         shard.run(WHITE_BOX, (*first, *shard.suite.white_box, *last), self.paths)
+        if shard.suite.opening.access < Access.GRADIENTS:
+            return
         if shard.oracle.traits.gradient != "own":
             findings["dead_gradients"] = len(shard.images)
         # The checks run from the cheapest up, until one finds something.

@@ -82,7 +82,7 @@ def train(
 
     Args:
         data: A `Data`, or anything that `load_data` reads.
-        recipe: `"robust"`, `"kda"`, `"dat"`, `"pgd"`, `"plain"`, or a `Recipe`.
+        recipe: `"robust"`, `"certified"`, `"kda"`, `"dat"`, `"pgd"`, `"plain"`, or a `Recipe`.
         threat: One threat or several to train against, and for audits to default to. By default `Linf(8 / 255)`.
         arch: By default it is chosen from the data, and photographs start from ImageNet weights. Or a built-in
             network's name; `timm:NAME`, `hf:NAME` or `file.py:factory`; a module to start from, which is copied and

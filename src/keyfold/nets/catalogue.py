@@ -16,7 +16,7 @@ from keyfold.nets.compact import compact
 from keyfold.nets.heads import fit_head
 from keyfold.nets.imagenet import IMAGENET_STAGES, imagenet_resnet
 from keyfold.nets.layers import Shape
-from keyfold.nets.tiled import tiled
+from keyfold.nets.tiled import shallow, tiled
 from keyfold.support.errors import ModelError, SettingError, no_such
 from keyfold.support.seeds import fork_rng
 
@@ -36,6 +36,7 @@ ARCHITECTURES: dict[str, Factory] = {
     "tiled-16": partial(tiled, width=16),
     "tiled-32": partial(tiled, width=32),
     "tiled-64": partial(tiled, width=64),
+    "shallow": shallow,
     "carlini-mnist": partial(stack, widths=(32, 32, POOL, 64, 64, POOL), dense=(200, 200), padded=False),
     "carlini-cifar": partial(stack, widths=(64, 64, POOL, 128, 128, POOL), dense=(256, 256), padded=False),
     "dat-holdout": partial(stack, widths=(128, 64, POOL, 64, 64, POOL), dense=(128,), padded=False),

@@ -1,4 +1,4 @@
-"""The `robust` recipe's networks, which are built to make the gradient of the input cheap."""
+"""The networks of `robust` and `certified`, which are built to make the gradient of the input cheap."""
 
 from torch import Tensor, nn
 
@@ -31,3 +31,14 @@ def tiled(shape: Shape, classes: int, *, width: int | None = None) -> nn.Module:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight)
     return nn.Sequential(*layers, nn.Linear(128, classes))
+
+
+def shallow(shape: Shape, classes: int, *, width: int = 32) -> nn.Module:
+    """Few, wide layers with ReLU, since each layer loosens a certified bound."""
+    layers: list[nn.Module] = [Centre(), Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.ReLU()]
+    channels, height, across = width, -(-shape[1] // 2), -(-shape[2] // 2)
+    while channels == width or max(height, across) > 2 * _LARGEST_MAP:
+        layers += [nn.Conv2d(channels, 2 * width, 3, 2, 1), nn.ReLU()]
+        channels, height, across = 2 * width, -(-height // 2), -(-across // 2)
+    head = [nn.Linear(channels * height * across, 8 * width), nn.ReLU(), nn.Linear(8 * width, classes)]
+    return nn.Sequential(*layers, _Flatten(), *head)

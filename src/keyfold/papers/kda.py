@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keyfold.attacks import IFGSM, PGD, CarliniWagner, OnePixel
 from keyfold.data import Split
-from keyfold.defence import Channel, Ensemble, Layout
+from keyfold.defence import Channel, Ensemble, Layout, Outliers
 from keyfold.papers.lab import Attacked, AttackSetup, Lab, member_logits, percent
 from keyfold.papers.pictures import examples_picture, sign_flips_picture
 from keyfold.papers.published import kda_figures
@@ -70,7 +70,9 @@ class _Experiments:
     made: dict[str, Attacked] = field(default_factory=dict)
 
     def _ensemble(self, role: str, *, keyed: bool) -> Classifier:
-        layout = Layout.kda(_CHANNELS, aggregation=self.family.aggregation)
+        layout = Layout.kda(
+            _CHANNELS, filter=Outliers(threshold=self.family.threshold), aggregation=self.family.aggregation
+        )
         return self.lab.train(role, self.family.channel.but(layout=layout if keyed else layout.unkeyed()))
 
     @cached_property

@@ -22,6 +22,8 @@ class Family(Spec):
     networks: tuple[str, ...]
     vanilla: Recipe
     channel: Recipe
+    threshold: float = 0.2
+    """The filter's, as a share of the pixel range. The authors' is 1, in pixels that are standardised or span 1."""
     aggregation: AggregationName = "logits"
 
     def trained(self, **changes: Any) -> Self:
@@ -69,6 +71,7 @@ class KdaScale(Scale):
             for network in family.networks:
                 described[f"{network}, vanilla"] = _describe(family.vanilla)
                 described[f"{network}, each channel"] = _describe(family.channel)
+                described[f"{network}, the filter's threshold"] = f"{family.threshold:g}"
         described["Random choices of channels"] = str(self.draws)
         if self.deep and self.pixel_images:
             described["OnePixel images"] = f"{self.pixel_images:,}"
@@ -132,6 +135,7 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
         networks=(CARLINI,),
         vanilla=_published(arch, "sgd", 1e-2, 1e-6, 50),
         channel=_published(arch, "adam", 1e-3, 1e-6, 100, 64),
+        threshold=1.0,
     )
     vgg, resnet = _published("vgg16", "sgd", 1e-3, 5e-4, 100), _published("resnet18", "adam", 1e-3, 5e-4, 100)
     deep = (
@@ -150,7 +154,7 @@ def kda_scales(shape: Shape) -> dict[str, KdaScale]:
     return {
         "laptop": KdaScale(
             carlini=small,
-            deep=() if grey else (small.but(networks=(VGG, RESNET)),),
+            deep=() if grey else (small.but(networks=(VGG, RESNET), threshold=0.2),),
             targets=1,
             pixel_images=128,
             population=96,

@@ -25,6 +25,10 @@ class BundleError(ModelError):
     """A saved model is damaged, or was written by a newer release."""
 
 
+class Unprovable(ModelError):
+    """A model cannot be given certified bounds."""
+
+
 class SecretError(KeyfoldError):
     """A key is missing, damaged or wrong. The message never holds key material."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from keyfold.support.errors import DataError
@@ -83,6 +84,13 @@ def to_uint8(images: Tensor) -> Tensor:
 def per_image(values: Tensor, like: Tensor) -> Tensor:
     """Shape N values so that they broadcast over the N rows of `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def warped(images: Tensor, *matrix: Tensor, fill: str = "border") -> Tensor:
+    """Resample each image through its 2×3 affine matrix, given as six rows of N values."""
+    with torch.autocast(images.device.type, enabled=False):
+        grid = F.affine_grid(torch.stack(matrix, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, padding_mode=fill, align_corners=False)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

@@ -28,12 +28,16 @@ class Threat(ABC):
 
     name: ClassVar[str]
     """What stands before the colon in `linf:8/255`."""
-    unit: ClassVar[tuple[str, float]] = ("budget", 1)
-    """What a chart's axis measures the budget in, and how many of those make a budget of 1."""
     sparse: ClassVar[bool] = False
     """Whether the budget counts pixels. Small steps then mean little, so attacks jump between sets of pixels."""
     is_box: ClassVar[bool] = False
     """Whether each pixel value has its own budget. Only the signs of a gradient then matter."""
+    moves_every_pixel: ClassVar[bool] = False
+    """Whether an attack spreads the budget thinly over the whole image."""
+    few_parameters: ClassVar[bool] = False
+    """Whether a point is so few numbers that a short attack does better with random tries than with gradients."""
+    training_steps: ClassVar[int | None] = None
+    """If one step of the whole budget does not make good training examples: how many of PGD's own steps do."""
     first_step: ClassVar[float] = 1.0
     """The length of PGD's first step, as a share of the budget."""
     momentum: ClassVar[float] = 0.0
@@ -63,6 +67,10 @@ class Threat(ABC):
     def radius(self) -> float:
         """The budget, or infinity if there is none."""
         return math.inf if self.budget is None else self.budget
+
+    def unit(self) -> tuple[str, float]:
+        """Return what a chart's axis measures the budget in, and how many of those make a budget of 1."""
+        return "budget", 1
 
     @abstractmethod
     def describe(self) -> str:
@@ -96,11 +104,15 @@ class Threat(ABC):
     def widest(self, shape: tuple[int, ...]) -> float:
         """Return the largest budget that makes sense for C×H×W images."""
 
+    def ascent(self, gradient: Tensor, points: Tensor) -> Tensor:
+        """Return the step that an attack of many steps takes, for a step size of 1."""
+        return self.steepest(gradient, points)
+
     def step(
         self, origin: Tensor, points: Tensor, direction: Tensor, decay: Radius, radius: Radius | None = None
     ) -> Tensor:
         """Return the points after PGD's default step along `direction`. `decay` falls from 1 to 0 over the attack."""
-        moved = points.add(self.steepest(direction, points), alpha=self.radius * self.first_step * float(decay))
+        moved = points.add(self.ascent(direction, points), alpha=self.radius * self.first_step * float(decay))
         return self.project(origin, moved, radius)
 
     def scaled(self, share: float) -> Self:

@@ -24,11 +24,14 @@ class L0(Norm):
     """At most `budget` pixels may change, each in all its colour channels and by any amount: `L0(3)`."""
 
     name, sparse, momentum, boundary_momentum = "l0", True, 0.9, 0.9
-    unit = "pixels changed", 1
+    training_steps = 2  # One step cannot both choose pixels and correct the choice.
 
     def __init__(self, budget: float | None = None) -> None:
         super().__init__(budget)
         require(budget is None or budget == int(budget), f"an L0 budget counts pixels, so it cannot be {budget}")
+
+    def unit(self) -> tuple[str, float]:
+        return "pixels changed", 1
 
     def describe(self) -> str:
         return f"up to {self.radius:g} pixels may take any colour"

@@ -13,8 +13,10 @@ from keyfold.threats.norm import TINY, Norm, feasible, l2_size, unit
 class L2(Norm):
     """The Euclidean length of the change, over all channels and pixels, is at most `budget`: `L2(0.5)`."""
 
-    name, boundary_momentum = "l2", 0.2
-    unit = "length of the change", 1
+    name, order, moves_every_pixel, boundary_momentum = "l2", 2, True, 0.2
+
+    def unit(self) -> tuple[str, float]:
+        return "length of the change", 1
 
     def describe(self) -> str:
         return f"the whole change may have a Euclidean length of up to {self.radius:g}, with pixel values in [0, 1]"

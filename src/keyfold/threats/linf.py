@@ -13,8 +13,7 @@ from keyfold.threats.norm import Norm, broadcast, l2_size
 class Linf(Norm):
     """Every value may change by at most `budget`, in units of the pixel range: `Linf(8 / 255)`."""
 
-    name, is_box, first_step, boundary_momentum = "linf", True, 0.5, 0.4
-    unit = "largest change of a value, in levels of 255", 255
+    name, is_box, moves_every_pixel, first_step, boundary_momentum = "linf", True, True, 0.5, 0.4
 
     def __init__(self, budget: float | None = None) -> None:
         super().__init__(budget)
@@ -31,6 +30,9 @@ class Linf(Norm):
 
     def __str__(self) -> str:
         return "linf:1.0" if self.budget == 1 else super().__str__()
+
+    def unit(self) -> tuple[str, float]:
+        return "largest change of a value, in levels of 255", 255
 
     def describe(self) -> str:
         return f"each pixel value may change by up to {self.radius * 255:.3g} of its 255 levels"

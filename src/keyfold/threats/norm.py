@@ -36,8 +36,10 @@ def feasible(direction: Tensor, points: Tensor) -> Tensor:
 
 
 class Norm(Threat):
-    """A ball around each image, in some norm. Its points are the changed images."""
+    """A ball around each image, in a norm or another size of the change. Its points are the changed images."""
 
+    order: ClassVar[int]
+    """For a norm that adds up a power of each value's change, that power."""
     boundary_momentum: ClassVar[float]
     """The share of the previous direction that FMN keeps as it walks along the decision boundary."""
 
@@ -48,6 +50,10 @@ class Norm(Threat):
     @abstractmethod
     def dual(self, gradient: Tensor) -> Tensor:
         """Return the dual norm: the most that a change of size 1 can raise a linear function. N values."""
+
+    def extreme_pixels(self, shape: tuple[int, ...]) -> int:
+        """Return about how many pixels of a …×C×H×W image the budget can set to black, white or a pure colour."""
+        return int(min(self.radius, shape[-2] * shape[-1]))
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Return the direction of steepest ascent, at any length and without regard to the pixel range."""

@@ -3,8 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from keyfold.support.images import warped
 
 # The strongest distortions, on pixels in [0, 1]. Each applies with this chance, and at least one always does.
 _TURN_DEGREES, _BLUR_PIXELS, _LEAST_CONTRAST, _LEAST_LIGHT, _BRIGHTNESS, _NOISE = 10, 1.1, 0.4, 0.5, 0.2, 0.12
@@ -40,18 +41,12 @@ def shifted(images: Tensor, shift: int, flip: bool, generator: torch.Generator) 
     return shown, flat(down % height, across % width)
 
 
-def _warped(images: Tensor, *matrix: Tensor) -> Tensor:
-    """Resample each image through its 2×3 affine matrix, given as six rows of N values."""
-    grid = F.affine_grid(torch.stack(matrix, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-
-
 def cropped(images: Tensor, least_area: float, generator: torch.Generator) -> Tensor:
     """Cut a random box of at least the share `least_area` from each image, and stretch it to the image's size."""
     area, aspect, across, down = _uniform(4, images, generator)
     area, aspect = least_area + (1 - least_area) * area, (_LOG_ASPECT * (2 * aspect - 1)).exp()
     width, height, zero = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1), 0 * area
-    return _warped(images, width, zero, (1 - width) * (2 * across - 1), zero, height, (1 - height) * (2 * down - 1))
+    return warped(images, width, zero, (1 - width) * (2 * across - 1), zero, height, (1 - height) * (2 * down - 1))
 
 
 def _gaussian(length: int, deviation: Tensor) -> Tensor:
@@ -72,7 +67,7 @@ def distorted(images: Tensor, generator: torch.Generator) -> Tensor:
     height, width = images.shape[2:]
     angle = turn.flatten() * math.radians(_TURN_DEGREES)
     cos, sin, zero = angle.cos(), angle.sin(), 0 * angle
-    images = _warped(images, cos, -sin * height / width, zero, sin * width / height, cos, zero)
+    images = warped(images, cos, -sin * height / width, zero, sin * width / height, cos, zero)
 
     images = _gaussian(height, blur * _BLUR_PIXELS) @ images @ _gaussian(width, blur * _BLUR_PIXELS).mT
     images = images.lerp(images.mean((1, 2, 3), keepdim=True), contrast * (1 - _LEAST_CONTRAST))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keyfold.attacks import PGD
 from keyfold.core.losses import Goal, Loss
 from keyfold.core.oracle import Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
@@ -20,11 +19,10 @@ from keyfold.defence.tone import THROUGH_THE_CURVE
 from keyfold.support.errors import ModelError
 from keyfold.support.seeds import generator_for
 from keyfold.threats import Norm, Threat, parse_threat
+from keyfold.training.attack_steps import short_attack
 from keyfold.training.batches import Batch, PerturbationMemory, distorted_count
 from keyfold.training.recipe import Adversarial, Recipe
 
-# One step cannot both choose pixels and correct the choice.
-_SPARSE_STEPS = 2
 # The tail reaches this many budgets, unless pixels would then change so much that classes overlap.
 _LONGEST_TAIL, _LARGEST_CHANGE = 2.0, 0.35
 _TRADES_NOISE = 0.001  # The deviation of the random start in the TRADES paper.
@@ -210,15 +208,14 @@ class Online(Objective):
         steps = int(self.steps)
         # The more steps that a collapse has added, the finer each is.
         assert self.settings.step_size and self.settings.steps
-        size = None if threat.sparse else self.settings.step_size * unit * min(1, (self.settings.steps + 0.5) / steps)
-        PGD(max(steps, _SPARSE_STEPS * threat.sparse), size).run(search)
+        short_attack(threat, steps, self.settings.step_size * min(1, (self.settings.steps + 0.5) / steps)).run(search)
         if memory:
             memory.store(batch, (search.best - batch.images) / (unit if stretch is None else unit * stretch))
         return threat.render(batch.images, search.best)
 
     def _stretch(self, batch: Batch, threat: Threat, state: StepState) -> Tensor | None:
         """Return by how much each image's budget is multiplied: 1, or for the share `tail` up to `_LONGEST_TAIL`."""
-        if not self.settings.tail or threat.sparse or not isinstance(threat, Norm):
+        if not (self.settings.tail and threat.moves_every_pixel):
             return None
         change = threat.typical_change(batch.images.shape[1:]) / state.share
         most = max(1, min(_LONGEST_TAIL, _LARGEST_CHANGE / change))

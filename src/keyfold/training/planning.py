@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from keyfold.bounds.propagation import can_bound
 from keyfold.data import Data, load_data
 from keyfold.data.decoding import AtMost
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
@@ -13,9 +14,9 @@ from keyfold.nets.catalogue import Factory, network_outputs
 from keyfold.nets.imagenet import IMAGENET_STAGES, LARGE, SMALL, load_imagenet_weights
 from keyfold.support.devices import Device, choose_device
 from keyfold.support.errors import DataError, require
-from keyfold.support.images import check_labels
+from keyfold.support.images import check_labels, to_float
 from keyfold.support.seeds import fork_rng
-from keyfold.threats import parse_threat
+from keyfold.threats import budgeted, parse_threat
 from keyfold.training.diverse import threats_of
 from keyfold.training.mirroring import mirroring_keeps_labels
 from keyfold.training.recipe import AUTO, MOST_EPOCHS, Adversarial, Diverse, Recipe, is_photograph, recipe_for
@@ -29,6 +30,7 @@ _USUAL_MINUTES = 7
 _ENOUGH_EPOCHS = 15
 # Without an attack the run is shorter, as it has less to learn.
 _CLEAN_SHARE = 0.25
+_FILTER_VALUES = 1 << 19  # A filter is fitted to about so many pixel values.
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def _check(recipe: Recipe, data: Data) -> None:
     recipe.layout.check_size(data.preprocessing.shape)
     for threat in recipe.threats:
         parse_threat(threat).check_shape(data.preprocessing.shape)
+        for_proofs = isinstance(recipe.examples, Adversarial) and recipe.examples.interval
+        require(not for_proofs or can_bound(parse_threat(threat)), f"no model can be trained for proofs in {threat}")
 
 
 def _for_pretrained(recipe: Recipe, data: Data, device: torch.device) -> Recipe:
@@ -93,6 +97,14 @@ def _for_pretrained(recipe: Recipe, data: Data, device: torch.device) -> Recipe:
     images = _pixels(device, None) / max(64 * 64, shape[1] * shape[2])
     share = 1 if isinstance(recipe.examples, Adversarial) else _CLEAN_SHARE
     return recipe.but(epochs=recipe.epochs or max(2, round(min(MOST_EPOCHS, share * images / len(data.train)))))
+
+
+def _with_fitted_filter(recipe: Recipe, data: Data) -> Recipe:
+    shape = data.preprocessing.shape
+    # Threats that move a few pixels far are what a filter is meant to catch.
+    changes = [one.typical_change(shape) for one in budgeted(recipe.threats) if one.moves_every_pixel]
+    images = to_float(data.train.sample(max(1, _FILTER_VALUES // math.prod(shape))).images.cpu())
+    return recipe.but(layout=recipe.layout.but(filter=recipe.layout.filter.fitted(images, max(changes, default=0))))
 
 
 def plan_training(
@@ -109,6 +121,7 @@ def plan_training(
     pretrained = published and recipe.pretrained is not False
     architecture = replace(architecture, outputs=network_outputs(architecture, shape, len(data.classes)))
     recipe = recipe.but(arch=architecture.name, outputs=architecture.outputs, pretrained=pretrained)
+    recipe = _with_fitted_filter(recipe, data)
     if pretrained:
         recipe = _for_pretrained(recipe, data, where)
     return _settled(data, recipe, architecture)

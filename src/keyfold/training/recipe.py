@@ -16,6 +16,7 @@ from keyfold.nets import Shape
 from keyfold.support.errors import SettingError, no_such
 from keyfold.support.spec import Spec
 from keyfold.threats import Threats, budgeted, parse_threat
+from keyfold.training.attack_steps import STEP_FROM_RANDOM
 
 DEFAULT_THREAT = "linf:8/255"
 AUTO = "auto"
@@ -27,8 +28,6 @@ _DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
 _OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
 # A photograph's random crop keeps this share of its area. Smaller photographs are shifted, as resampling blurs them.
 _LEAST_CROP, _CROPPED_SIDE = 0.35, 64
-# One step from a random start must be longer than the budget to reach the corners (Wong et al., 2020).
-_STEP_FROM_RANDOM = 1.25
 _TONED_STEPS, _TONED_STEP = 2, 0.8  # On small images behind a tone curve, a second step gains half a point.
 _TAIL = 1 / 12
 _DISTORTED = (1 / 8, 1 / 4)  # The share of a batch that is distorted: without crops, and with them.
@@ -61,7 +60,8 @@ class Adversarial(Spec):
     With `warm`, each image starts from its perturbation of the last epoch. `step_size` is a share of the budget,
     which grows from 0 over the first share `ramp` of the run. `trades` above 0 is the β of the TRADES objective,
     whose attack climbs the KL divergence from the clean prediction. The share `tail` of the attacked images gets a
-    larger budget, so that robustness fades beyond the threat and does not end at once.
+    larger budget, so that robustness fades beyond the threat and does not end at once. The share `interval` of the
+    loss is its interval bound, which makes a model that can be proved robust.
     """
 
     kind: Literal["adversarial"] = "adversarial"
@@ -71,6 +71,7 @@ class Adversarial(Spec):
     ramp: float = Field(default=0.15, ge=0, le=1)
     trades: float = Field(default=0.0, ge=0)
     tail: float | None = Field(default=0.0, ge=0, le=1)
+    interval: float = Field(default=0.0, ge=0, le=1)
 
 
 class Examples(Spec):
@@ -181,7 +182,7 @@ class Recipe(Spec):
             warm = examples.warm and crop == 1 and self.transform is None
             tail = _TAIL * tone if examples.tail is None else examples.tail
             steps = examples.steps or (_TONED_STEPS if tone and built_in and not photographs else 1)
-            step_size = examples.step_size or (_TONED_STEP if steps > 1 else 1.0 if warm else _STEP_FROM_RANDOM)
+            step_size = examples.step_size or (_TONED_STEP if steps > 1 else 1.0 if warm else STEP_FROM_RANDOM)
             examples = examples.but(warm=warm, tail=tail, steps=steps, step_size=step_size)
         long = epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort != 0]
         chosen = {
@@ -204,6 +205,14 @@ class Recipe(Spec):
 _FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None, "distort": None}
 _PLANNED = _FROM_THE_DATA | {"smoothing": 0.1, "averaging": 0.15}
 _FEW_STEPS = Adversarial(steps=None, step_size=None, tail=None)
+_BOUNDED = Adversarial(ramp=0.3, interval=0.35)
+_FOR_PROOFS = _FROM_THE_DATA | {
+    "arch": "shallow",
+    "averaging": 0.05,
+    "learning_rate": 0.02,
+    "weight_decay": 0.02,
+    "distort": 0.1875,
+}
 
 RECIPES: dict[str, Recipe] = {
     recipe.name: recipe
@@ -213,6 +222,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
         Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=18, **_PLANNED),
+        Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=12, **_FOR_PROOFS),
     )
 }
 

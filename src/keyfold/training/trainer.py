@@ -22,6 +22,7 @@ from keyfold.training.history import report_epochs
 from keyfold.training.loop import TrainingRun, fit, seconds_per_epoch
 from keyfold.training.objectives import Denoising, Objective, Online, Stored
 from keyfold.training.planning import Plan
+from keyfold.training.provable import Provable
 from keyfold.training.recipe import Adversarial, Clean, Diverse
 
 _FINE_RATE = 0.1
@@ -120,7 +121,7 @@ def _alone(shared: _Shared, job: _Job, device: torch.device) -> Ensemble:
 def _objective(model: Ensemble, shared: _Shared, device: torch.device) -> Objective:
     recipe = shared.run.recipe
     if isinstance(recipe.examples, Adversarial):
-        return Online(model, recipe, len(shared.run.train), device)
+        return (Provable if recipe.examples.interval else Online)(model, recipe, len(shared.run.train), device)
     if isinstance(recipe.examples, Diverse) and shared.stored:
         return Stored(model, shared.stored, recipe.examples.mix, device)
     return Objective(model, recipe.smoothing)

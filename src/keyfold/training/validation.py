@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from keyfold.attacks import PGD
 from keyfold.attacks.run import run_adaptively
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import open_oracle
@@ -15,6 +14,7 @@ from keyfold.data import Split
 from keyfold.support.checkpoints import Tensors, nested
 from keyfold.support.images import to_float
 from keyfold.threats import Threat
+from keyfold.training.attack_steps import short_attack
 
 # The attack takes one validation image for every 16 training images, within these bounds: about a tenth of the time.
 _TRAINING_SHARE, _FEWEST, _MOST = 16, 64, 256
@@ -38,7 +38,7 @@ def held_out_accuracy(
     with open_oracle(model, images) as oracle:
         right = oracle.respond(to_float(clean.to(oracle.device))).labels == truth.to(oracle.device)
         for threat in threats:
-            result = run_adaptively(oracle.under(threat), images, Goal(labels), threat, PGD(steps), 0)
+            result = run_adaptively(oracle.under(threat), images, Goal(labels), threat, short_attack(threat, steps), 0)
             images, labels = images[~result.success], labels[~result.success]
     return float(right.float().mean()), len(labels) / count
 

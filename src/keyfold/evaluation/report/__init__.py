@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from rich.table import Table
 from rich.text import Text
 
-from keyfold.evaluation.efforts import CARRIED, FIGURES
+from keyfold.evaluation.efforts import CARRIED, CERTIFIED, FIGURES
 from keyfold.evaluation.provenance import Provenance
 from keyfold.evaluation.runner import Run
 from keyfold.evaluation.shards import ExamplePicture
@@ -18,6 +18,8 @@ from keyfold.support.output_folders import OutputFolder
 
 UNFINISHED = ".audits"
 JSON, HTML = "report.json", "report.html"
+
+Status = Literal["proved", "broken", "open"]
 
 
 class Finding(BaseModel):
@@ -49,6 +51,8 @@ class PerImage(BaseModel):
     clean: list[float]
     robust: dict[str, list[float]]
     broken_by: dict[str, list[str | None]]
+    status: list[Status] | None = None
+    """With `certify`: whether each is proved, broken or wrong already, or neither."""
 
 
 class Report(BaseModel):
@@ -66,6 +70,8 @@ class Report(BaseModel):
     clean_accuracy: float
     robust_accuracy: dict[str, float | None]
     """By attacker: the share of all images that are right and unbroken under every threat, or `None` if not run."""
+    certified_accuracy: float | None = None
+    """With `certify`: the share of all images that are proved to stay right under every threat."""
     not_run: dict[str, str]
     """Why each `None` above is one."""
     attacked: dict[str, int]
@@ -111,6 +117,11 @@ class Report(BaseModel):
         return [figure for figure in FIGURES if figure in listed and (whole or figure != "without_key")]
 
     @property
+    def certifies(self) -> bool:
+        """Whether proofs were asked for."""
+        return any(one.certified_accuracy is not None or CERTIFIED in one.not_run for one in self.everyone)
+
+    @property
     def lowest(self) -> tuple[str, float] | None:
         """The attacker who left the least accuracy, and that accuracy."""
         measured = [(name, value) for name, value in self.robust_accuracy.items() if value is not None]
@@ -139,13 +150,13 @@ class Report(BaseModel):
         table = Table("", title=title, title_justify="left", min_width=len(title), box=None, pad_edge=False)
         for report in self.everyone:
             table.add_column(Text(report.model), justify="right", overflow="fold")
-        for figure in ("clean", *self.figures):
+        for figure in ("clean", *self.figures, *[CERTIFIED] * self.certifies):
             table.add_row(figure, *(report.cell(figure) for report in self.everyone))
         return table
 
     def cell(self, figure: str) -> str:
-        """Return `"clean"` or an attacker's figure as text."""
-        value = self.clean_accuracy if figure == "clean" else self.robust_accuracy.get(figure)
+        """Return `"clean"`, `"certified"` or an attacker's figure as text."""
+        value = {"clean": self.clean_accuracy, CERTIFIED: self.certified_accuracy, **self.robust_accuracy}.get(figure)
         if value is None:
             return "not run"
         fewer = f" of {count:,}" if (count := self.attacked.get(figure, self.images)) < self.images else ""

@@ -84,7 +84,7 @@ def audit_page(report: Any) -> str:
     budgets, queries = {}, {}
     for threat in report.threats:
         if lines := {one.model: line for one in report.everyone if (line := one.accuracy_by_budget.get(threat))}:
-            unit, scale = (parsed := parse_threat(threat)).unit
+            unit, scale = (parsed := parse_threat(threat)).unit()
             scaled = {name: [(scale * budget, accuracy) for budget, accuracy in line] for name, line in lines.items()}
             budgets[threat] = _chart(scaled, unit, "accuracy", scale * parsed.radius)
     for attacker in FIGURES:

@@ -1,0 +1,1 @@
+"""Certified bounds: proofs that no change within a budget alters a decision."""

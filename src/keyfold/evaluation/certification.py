@@ -1,0 +1,59 @@
+"""The audit's lower bound: the images on which no attack can succeed."""
+
+import time
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from keyfold.bounds.prover import Prover
+from keyfold.core.oracle import Oracle, open_oracle
+from keyfold.data import Split
+from keyfold.evaluation.shards import AuditConfig
+from keyfold.support.errors import KeyfoldError, Unprovable
+from keyfold.support.images import to_float
+from keyfold.support.progress import progress
+
+_TRIAL_IMAGES = 8  # On so many, the trace is compared with the model, and a large network is tried.
+_CROSS_CHECKED = 64  # One broken image in so many gets the costly bounds too, as a check of both sides.
+
+
+class Certification:
+    """Proves the `test` images of one model. If it cannot, `obstacle` says why."""
+
+    def __init__(self, config: AuditConfig, test: Split) -> None:
+        self._config, self._test = config, test
+        self.obstacle: str | None = None
+        self.proved: Tensor | None = None
+        self.tried = 0
+        """How many of the first images the time allowed."""
+        with self._oracle() as oracle:
+            try:
+                self._prover = Prover(oracle, config.threats, to_float(test.images[:_TRIAL_IMAGES].to(oracle.device)))
+            except Unprovable as error:
+                self.obstacle = f"the model cannot be bounded: {error}"
+
+    def _oracle(self) -> AbstractContextManager[Oracle]:
+        return open_oracle(self._config.model, self._test.images, tune=False, traits=self._config.traits)
+
+    def run(self, right: Tensor, broken: Tensor, deadline: float) -> None:
+        """Prove the images that the model gets `right`, until the `deadline`. Those that are `broken` get less work."""
+        count, size = len(self._test), self._prover.batch
+        worthwhile = ~broken | (broken.cumsum(0) % _CROSS_CHECKED == 1)
+        proved = torch.zeros(count, dtype=torch.bool)
+        with self._oracle() as oracle, progress("Proving", count) as advance:
+            while self.tried < count and (not self.tried or time.monotonic() < deadline):
+                rows = slice(self.tried, self.tried + size)
+                images, labels, wanted = (part.to(oracle.device) for part in (*self._test[rows], worthwhile[rows]))
+                proved[rows] = self._prover.prove(to_float(images), labels, wanted).cpu() & right[rows]
+                self.tried += len(labels)
+                advance(len(labels))
+        self.proved = proved
+
+    def check(self, broken: Tensor) -> None:
+        """Stop the audit if an image is both proved and broken, since one of the two results is then wrong."""
+        if self.proved is not None and (both := (self.proved & broken).nonzero()[:, 0].tolist()):
+            raise KeyfoldError(
+                f"test image {both[0]} is both proved and broken, so no figure can be trusted. Either the model "
+                "computes something that its trace does not show, or this is a fault in keyfold"
+            )
