@@ -9,10 +9,13 @@ DATA ?=
 
 OTHER_PRECISION = import torch; from keyfold.core.shortcuts import has_fast_bfloat16 as on; print(int(not on(torch.device('cpu'))))
 
-.PHONY: demo test test-download test-other-precision test-lowest lint bench gpu gpu-tables
+.PHONY: demo docs test test-download test-other-precision test-lowest lint bench gpu gpu-tables
 
 demo: .venv/ready
 	$(BIN)/keyfold demo --out demo
+
+docs: .venv/ready
+	$(BIN)/python scripts/api_reference.py
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
@@ -44,6 +47,7 @@ bench: $(PEERS)/ready
 	$(BENCH) bench.attacks $(DATA) --models colour-robust --attacks pgd-linf apgd-linf
 	$(BENCH) bench.attacks $(DATA) --models grey --attacks fgsm pgd-linf deepfool-l2 --batches 1 2000
 	$(BENCH) bench.audit $(DATA)
+	$(BENCH) bench.threats $(DATA)
 	$(BENCH) bench.audit_checks $(DATA)
 	$(BENCH) bench.trainers $(DATA)
 	$(BENCH) bench.sweep

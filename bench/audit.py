@@ -53,7 +53,7 @@ COUNTS = {
     "mnist_cnn_a_adv": (500, 1100),
     "cifar_cnn_a_adv": (200, 200),
     "cifar_resnet2b": (300, 100),
-    "flowers": (6, 3),
+    "flowers": (4, 2),
 }
 USUAL_COUNTS = (60, 40)
 

@@ -1,7 +1,7 @@
 """Traces a model into PyTorch's own operators, and turns those into layers that can be bounded."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -74,8 +74,11 @@ class Traced:
         self._module.graph.eliminate_dead_code()
         self._device = sample.device
 
-    def steps(self) -> list[Step]:
-        """Return the layers with the model's present weights. The last gives the logits, before any final softmax."""
+    def steps(self, replaced: Mapping[Tensor, Tensor] | None = None) -> list[Step]:
+        """Return the layers, of which the last gives the logits, before any final softmax.
+
+        They use the model's present weights and buffers, or what those are `replaced` with.
+        """
         steps: list[Step] = []
         values: dict[fx.Node, Any] = {}
         *nodes, output = self._module.graph.nodes
@@ -87,7 +90,8 @@ class Traced:
             if node.op == "placeholder":
                 values[node] = _Variable(0, tuple(node.meta["val"].shape))
             elif node.op == "get_attr":
-                values[node] = getattr(self._module, node.target)
+                own = getattr(self._module, node.target)
+                values[node] = (replaced or {}).get(own, own)
             elif _name(node) in _SHAPE_ONLY or not _variables((args, kwargs)):
                 if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                     raise Unprovable(f"it draws random numbers ({_name(node)})")

@@ -66,6 +66,7 @@ class Adapter(Victim):
             self._find_called_modules(sample)
         self.victims = list(dict.fromkeys(_outermost_victims(self)))
         self.randomised = any(victim.randomised for victim in self.victims)
+        self.draws_per_image = isinstance(model, Victim) and model.draws_per_image
         self.keyed = any(isinstance(part, Victim) and part.keyed for part in self.modules())
         self.eight_bit = any(victim.eight_bit for victim in self.victims)
 

@@ -132,8 +132,14 @@ class Oracle:
 
     def hit_rate(self, images: Tensor, goal: Goal, draws: int = VERDICT_DRAWS, *, plain: bool = False) -> Tensor:
         """Return the share of fresh draws on which each image meets the goal: 0 or 1 unless the model is random."""
-        hits = [goal.met(self.respond(images, plain=plain).labels) for _ in range(draws if self.randomised else 1)]
-        return torch.stack(hits).float().mean(0)
+        passes = self.copies(len(images), draws if self.randomised else 1)
+        labels = [self.respond(_tiled(images, copies), plain=plain).labels.view(copies, -1) for copies in passes]
+        return goal.met(torch.cat(labels)).float().mean(0)
+
+    def copies(self, count: int, draws: int) -> list[int]:
+        """Share out `draws` of each of `count` images: return how many copies of them each pass should hold."""
+        most = max(1, self.passes.chunk // max(1, count)) if self.victim.draws_per_image else 1
+        return [min(most, draws - done) for done in range(0, draws, most)]
 
     def right_rate(self, images: Tensor, labels: Tensor) -> Tensor:
         """Return the share of draws on which each image gets its label. A rejection is a miss."""
@@ -155,9 +161,11 @@ class Oracle:
         # An untuned model is in training, where padding would shift its batch statistics.
         for rows, size in self.passes.batches(len(images), pad=len(self.passes.sample) > 0):
             inputs = [part[rows] for part in (images, goal.labels, goal.targets) if part is not None]
-            samples = [self.passes.run(name, work, *inputs) for _ in range(self.eot_samples)]
-            mean = [part[0] if len(part) == 1 else torch.stack(part).mean(0) for part in zip(*samples, strict=True)]
-            parts.append([part[:size] for part in mean])
+            passes = self.copies(count := len(inputs[0]), self.eot_samples)
+            samples = [self.passes.run(name, work, *(_tiled(part, copies) for part in inputs)) for copies in passes]
+            if self.eot_samples > 1:
+                samples = [[torch.cat(part).unflatten(0, (-1, count)).mean(0) for part in zip(*samples, strict=True)]]
+            parts.append([part[:size] for part in samples[0]])
         return Gradient(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
 
     def _differentiate(
@@ -177,6 +185,10 @@ class Oracle:
             ]
         gradient = gradients[0] if values.ndim == 1 else torch.stack(gradients, 1)
         return Gradient(logits.detach().float(), values.detach(), gradient.nan_to_num(0, 0, 0).contiguous())
+
+
+def _tiled(rows: Tensor, copies: int) -> Tensor:
+    return rows if copies == 1 else torch.cat([rows] * copies)
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from keyfold.support.images import per_image
 from keyfold.threats import Norm, Threat
 
 _QUERY_REPEATS = 3  # A query to a randomised model is made this often, and each repeat counts against the budget.
-_CONFIRMATIONS = 16  # A randomised model must be fooled this often in a row before the search stops on an image.
+# A randomised model must be fooled 16 times in a row before the search stops on an image. Most fail an early round.
+_CONFIRMATIONS = (1, 3, 12)
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-5, 2e-3  # How far rounding can move a margin, as a share of the largest logit.
 _CLEARLY_NEARER = 0.998  # A minimal search verifies a success only within this share of the best distance so far.
 
@@ -224,9 +225,9 @@ class Search:
     def _confirm(self, points: Tensor, marks: Tensor) -> Tensor:
         """Return which of the marked points fool the real model every time that it is asked."""
         rows = marks.nonzero()[:, 0]
-        for _ in range(_CONFIRMATIONS if self.oracle.randomised else 1):
+        for draws in _CONFIRMATIONS if self.oracle.randomised else (1,):
             if len(rows):
-                rows = rows[self._judge(points[rows], rows).fooled]
+                rows = rows[self._judge_often(points[rows], rows, draws).fooled.all(0)]
         return torch.zeros_like(marks).index_fill_(0, rows, True)
 
     def images_at(self, origin: Tensor, points: Tensor) -> Tensor:
@@ -243,6 +244,14 @@ class Search:
         margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence
         clear = -margin if self.minimal else margin.abs()
         return Answer(fooled & (clear >= self.margin_tolerance(scores)), margin)
+
+    def _judge_often(self, points: Tensor, rows: Tensor, draws: int) -> Answer:
+        """Return `draws` answers about each point, stacked."""
+        if draws == 1:
+            return Answer(*(part[None] for part in self._judge(points, rows)))
+        passes = self.oracle.copies(len(rows), draws)
+        answers = [self._judge(torch.cat([points] * copies), rows.repeat(copies)) for copies in passes]
+        return Answer(*(torch.cat(part).view(draws, -1) for part in zip(*answers, strict=True)))
 
     def _snapped(self, points: Tensor, origin: Tensor | None = None) -> Tensor:
         if not self.eight_bit:
@@ -303,10 +312,9 @@ class Search:
         fooled, margin = points.new_zeros((count, fan), dtype=torch.bool), points.new_full((count, fan), math.inf)
         if len(asked):
             flat, rows = (points if where is None else points[asked]).flatten(0, 1), asked.repeat_interleave(fan)
-            answer = self._judge(flat, rows)
+            answer = self._judge_often(flat, rows, self.repeats)
             if self.repeats > 1:
-                answers = [answer, *(self._judge(flat, rows) for _ in range(self.repeats - 1))]
-                hits, margins = (torch.stack(part).float().mean(0) for part in zip(*answers, strict=True))
+                hits, margins = (part.float().mean(0) for part in answer)
                 answer = Answer(hits > 0.5, margins)
             fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)
             self._charge(self._index[asked], fan * self.repeats)

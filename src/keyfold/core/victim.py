@@ -50,6 +50,9 @@ class Victim(nn.Module):
     randomised: bool = False
     """Set this if answers vary between queries. The probe finds most randomness by itself."""
 
+    draws_per_image: bool = False
+    """Set this if each image of a batch gets its own randomness. Repeated draws then share a pass."""
+
     eight_bit: bool = False
     """Set this if the model only ever sees 8-bit images."""
 

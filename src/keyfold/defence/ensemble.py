@@ -70,6 +70,7 @@ class Ensemble(Victim):
             )
         self._selected_count = layout.selection.count if layout.selection else len(networks)
         self.randomised = self._selected_count < len(self._eligible) or layout.noise > 0
+        self.draws_per_image = self.randomised and not isinstance(layout.filter, Custom)
         self.aggregation = Aggregation(layout.aggregation, len(self._eligible), classes)
         self.register_buffer("threshold", torch.tensor(-torch.inf))
 

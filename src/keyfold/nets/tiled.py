@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from keyfold.nets.layers import Centre, Shape, Tiles
+from keyfold.nets.layers import Centre, Shape, Tiles, normed_conv
 
 _LARGEST_MAP = 4  # The longest side of the feature map that the dense head takes.
 
@@ -35,10 +35,10 @@ def tiled(shape: Shape, classes: int, *, width: int | None = None) -> nn.Module:
 
 def shallow(shape: Shape, classes: int, *, width: int = 32) -> nn.Module:
     """Few, wide layers with ReLU, since each layer loosens a certified bound."""
-    layers: list[nn.Module] = [Centre(), Tiles(), nn.Conv2d(4 * shape[0], width, 3, 1, 1), nn.ReLU()]
+    layers: list[nn.Module] = [Centre(), Tiles(), *normed_conv(4 * shape[0], width), nn.ReLU()]
     channels, height, across = width, -(-shape[1] // 2), -(-shape[2] // 2)
     while channels == width or max(height, across) > 2 * _LARGEST_MAP:
-        layers += [nn.Conv2d(channels, 2 * width, 3, 2, 1), nn.ReLU()]
+        layers += [*normed_conv(channels, 2 * width, 3, 2), nn.ReLU()]
         channels, height, across = 2 * width, -(-height // 2), -(-across // 2)
-    head = [nn.Linear(channels * height * across, 8 * width), nn.ReLU(), nn.Linear(8 * width, classes)]
-    return nn.Sequential(*layers, _Flatten(), *head)
+    hidden = [nn.Linear(channels * height * across, 8 * width, bias=False), nn.BatchNorm1d(8 * width), nn.ReLU()]
+    return nn.Sequential(*layers, _Flatten(), *hidden, nn.Linear(8 * width, classes))

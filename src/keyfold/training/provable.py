@@ -1,9 +1,11 @@
 """Training for proofs: the loss under attack, mixed with its interval bound (De Palma et al., 2024)."""
 
-from typing import cast
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from keyfold.bounds.propagation import Bounds, interval_loss
 from keyfold.bounds.tracing import Traced
@@ -16,10 +18,28 @@ from keyfold.training.objectives import Online, StepState
 from keyfold.training.recipe import Recipe
 
 
+@contextmanager
+def _batch_statistics(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
+    """Yield a map from each batch norm's running mean and variance to those of the batch that passes in the block."""
+    statistics: dict[Tensor, Tensor] = {}
+
+    def record(norm: Any, inputs: tuple[Tensor]) -> None:
+        values = inputs[0].float()
+        axes = [axis for axis in range(values.ndim) if axis != 1]
+        statistics[norm.running_mean] = mean = values.mean(axes)
+        statistics[norm.running_var] = (values.square().mean(axes) - mean.square()).clamp_min(0)
+
+    with ExitStack() as stack:
+        for part in model.modules():
+            if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) and part.training:
+                stack.enter_context(part.register_forward_pre_hook(record))
+        yield statistics
+
+
 class Provable(Online):
     """The share `interval` of the loss on the attacked images is its interval bound.
 
-    The network stays in evaluation mode, since that is the function to be proved.
+    Batch norm gives the bound the statistics of the attacked batch (Shi et al., 2021). Without it most ReLUs die.
     """
 
     def __init__(self, model: Ensemble, recipe: Recipe, count: int, device: torch.device) -> None:
@@ -37,10 +57,10 @@ class Provable(Online):
         return super().examples(batch, state)
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
-        with evaluating(self.model):
+        with _batch_statistics(self.model) as statistics:
             attacked = super().loss(batch, examples)
-        bounded, steps, count = [], self._traced.steps(), len(self.threats)
         with torch.autocast(examples.device.type, enabled=False):
+            bounded, steps, count = [], self._traced.steps(statistics), len(self.threats)
             for number, threat in enumerate(self.threats):
                 own = batch[slice(number, max(self.attacked, count), count)]
                 ball = cast(Norm, threat.scaled(self._share**2))

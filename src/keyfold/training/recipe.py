@@ -30,7 +30,8 @@ _OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
 _LEAST_CROP, _CROPPED_SIDE = 0.35, 64
 _TONED_STEPS, _TONED_STEP = 2, 0.8  # On small images behind a tone curve, a second step gains half a point.
 _TAIL = 1 / 12
-_DISTORTED = (1 / 8, 1 / 4)  # The share of a batch that is distorted: without crops, and with them.
+# The share of a batch that is distorted: usually, and with crops or a tone curve, which would else hide faint images.
+_DISTORTED = (1 / 8, 1 / 4)
 _TONED_DECAY = 4  # A built-in network behind a tone curve does best with this many times the usual decay.
 # A small data set gets more epochs, until it has this many steps for every four `passes`.
 _FEWEST_STEPS, MOST_EPOCHS = 600, 60
@@ -187,7 +188,7 @@ class Recipe(Spec):
         long = epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort != 0]
         chosen = {
             "weight_decay": _DECAYS[self.optimiser] * (_TONED_DECAY if tone and built_in else 1),
-            "distort": _DISTORTED[crop < 1],
+            "distort": _DISTORTED[crop < 1 or tone],
             "shift": usual_shift(shape) if crop == 1 and (long or photographs) else 0,
             "flip": False,
         }
@@ -205,7 +206,7 @@ class Recipe(Spec):
 _FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None, "distort": None}
 _PLANNED = _FROM_THE_DATA | {"smoothing": 0.1, "averaging": 0.15}
 _FEW_STEPS = Adversarial(steps=None, step_size=None, tail=None)
-_BOUNDED = Adversarial(ramp=0.3, interval=0.35)
+_BOUNDED = Adversarial(ramp=0.3, interval=0.45)
 _FOR_PROOFS = _FROM_THE_DATA | {
     "arch": "shallow",
     "averaging": 0.05,
@@ -221,7 +222,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=18, **_PLANNED),
+        Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=12, **_PLANNED),
         Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=12, **_FOR_PROOFS),
     )
 }
