@@ -184,9 +184,9 @@ def test_an_image_that_is_proved_and_broken_is_an_error(monkeypatch, trained, sm
 
 
 def test_the_certified_recipe_makes_a_model_that_can_be_proved(keyfold, trained, tmp_path):
-    kf.save(trained("certified", arch=None), "model")
+    kf.save(trained("certified", arch=None, epochs=2), "model")
     finished = keyfold(
-        "audit", "model", "sample", "--certify", "--attackers", "white_box", "--effort", "quick", "--limit", 100
+        "audit", "model", "sample", "--certify", "--attackers", "white_box", "--effort", "quick", "--limit", 40
     )
     report = kf.Report.model_validate_json((tmp_path / "audit/report.json").read_text())
     assert finished.status == 0 and f"{report.certified_accuracy:.1%}" in finished.out

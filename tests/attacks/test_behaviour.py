@@ -98,7 +98,7 @@ def test_repeated_queries_to_a_randomised_model_count():
 @pytest.mark.parametrize("name", ATTACKS)
 def test_an_attack_runs_on_labels_alone_or_names_those_that_do(name):
     method, threat = ATTACKS[name]
-    able = {"linf": "RayS", "l2": "HopSkipJump", "l0": r"OnePixel\(labels_only=True\)"}[threat.name]
+    able = {"linf": "RayS", "l2": "HopSkipJump", "l0": r"OnePixel\(labels_only=True\)"}.get(threat.name, "none")
     if name in ("rays-linf", "hopskipjump-l2", "onepixel-labels"):
         assert torch.equal(run(threat, method, LabelsOnly()).images, run(threat, method).images)
     else:

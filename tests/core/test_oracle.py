@@ -132,3 +132,20 @@ def test_a_class_that_is_ruled_out_hides_no_randomness():
 
     with open_oracle(masked, pictures()) as oracle:
         assert oracle.randomised
+
+
+@pytest.mark.parametrize("per_image", [False, True])
+def test_draws_share_a_pass_only_if_each_image_gets_its_own(per_image):
+    class Noisy(kf.Victim):
+        randomised, draws_per_image = True, per_image
+
+        def forward(self, images):
+            sizes.append(len(images))
+            noise = torch.randn(len(images) if per_image else 1)
+            return torch.stack([images.mean((1, 2, 3)) + noise, torch.zeros(len(images))], 1)
+
+    sizes, images = [], torch.tensor([0.0, 1.0]).view(2, 1, 1, 1)
+    with open_oracle(Noisy(), images) as oracle:
+        sizes.clear()
+        rates = oracle.hit_rate(images, Goal(torch.zeros(2, dtype=torch.long)), draws=400)
+    assert rates.tolist() == pytest.approx([0.5, 0.159], abs=0.07) and (max(sizes) > 2) == per_image

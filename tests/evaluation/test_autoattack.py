@@ -33,3 +33,17 @@ def test_a_binarised_network_gets_a_gradient_attack(binarise):
     images = torch.full((3, 1, 1, 101), 0.52)
     result = kf.attack(lambda x: weights(binarise(x.flatten(1) - 0.5) - middle), images, [0] * 3, "linf:0.03", "fgsm")
     assert result.success.all()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_soft_relus_cross_a_plateau(inplace):
+    """Only pixels above 0.5 count, and the images are black where it matters."""
+    threshold, total = nn.Conv2d(1, 1, 1), nn.Linear(64, 2)
+    network = nn.Sequential(threshold, nn.ReLU(inplace), nn.Flatten(), total).requires_grad_(False)
+    threshold.weight[:], threshold.bias[:], total.weight[:], total.bias[:] = 1, -0.5, 0, torch.tensor([1, 0])
+    total.weight[1, :3], total.weight[0, 40:] = 1, 0.001
+    images = (torch.arange(64) >= 40).float().view(1, 1, 8, 8).repeat(4, 1, 1, 1)
+    assert not kf.attack(network, images, [0] * 4, "l2:1.6", "apgd", seed=0).success.any()
+    report = kf.audit(network, (images, torch.zeros(4, dtype=torch.long)), "l2:1.6", attackers="white_box")
+    assert all("soft ReLUs" in name for name in report.per_image.broken_by["white_box"])
+    assert report.robust_accuracy["white_box"] == 0

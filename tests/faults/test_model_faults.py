@@ -252,16 +252,16 @@ def test_each_image_is_judged_alone(small_data, net, test, kind):
     assert report.per_image.clean == right_alone(images).tolist() and "batch_dependent" in kinds(report)
 
 
-@pytest.mark.parametrize("wrap", [nn.Sequential, lambda model: lambda images: {"logits": model.forward(images)}])
-def test_a_wrapper_keeps_the_gradient_paths_and_rejections(trained, small_data, wrap):
+def test_a_wrapper_keeps_the_gradient_paths_and_rejections(trained, small_data):
     base = trained("kda")
     recipe = base.recipe.but(layout=Layout.kda(3, reject=0.2))
     model = kf.Classifier(recipe, base.architecture, base.classes, base.preprocessing, kf.Key(bytes(range(32))))
     model.load_state_dict(base.state_dict())
     model.threshold.copy_(model.support(small_data.val.images).detach().quantile(0.2))
-    bare, wrapped = (kf.audit(one, small_data.test[:16], "linf:0.1", **WHITE) for one in (model, wrap(model)))
+    forms = model, nn.Sequential(model), lambda images: {"logits": model.forward(images)}
+    bare, *wrapped = (kf.audit(one, small_data.test[:16], "linf:0.1", **WHITE) for one in forms)
     assert (model.predict(small_data.test.images[:16]).labels == kf.REJECTED).any()
-    assert wrapped.per_image == bare.per_image
+    assert all(one.per_image == bare.per_image for one in wrapped)
     assert "forward" not in vars(model)
 
 

@@ -1,6 +1,8 @@
 """A gradient that sees past ReLUs which are off. Training in L∞ leaves many far below 0, where they make plateaus."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,30 +19,30 @@ _NARROWEST, _WIDEST = 0.08, 0.5
 
 class _SoftBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         share = _NARROWEST * (torch.rand(len(values), device=values.device) * math.log(_WIDEST / _NARROWEST)).exp()
         width = share * values.std(tuple(range(1, values.ndim)), correction=0).float()
         ctx.save_for_backward((values / per_image(width.clamp_min(1e-12), values).to(values.dtype)).sigmoid_())
-        return values.relu()
+        return activation(values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient * ctx.saved_tensors[0]
+        return gradient * ctx.saved_tensors[0], None
 
 
 class _SoftReLUs(Interception):
-    """Counts the ReLUs of a pass, and gives each the slope of a sigmoid in the backward pass."""
+    """Counts the ReLUs and hardswishes of a pass, and gives each the slope of a sigmoid in the backward pass."""
 
     def __init__(self) -> None:
-        returning = dict.fromkeys((F.relu, torch.relu, Tensor.relu), self._relu)
-        super().__init__(returning | dict.fromkeys((torch.relu_, Tensor.relu_), lambda x: self._relu(x, inplace=True)))
+        handlers = {kind: partial(self._soft, kind) for kind in (F.relu, F.hardswish)}
+        handlers |= dict.fromkeys((torch.relu, Tensor.relu), handlers[F.relu])
+        super().__init__(handlers | dict.fromkeys((torch.relu_, Tensor.relu_), partial(handlers[F.relu], inplace=True)))
         self.count = 0
 
-    def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
+    def _soft(self, activation: Callable[..., Tensor], input: Tensor, inplace: bool = False) -> Tensor:
         self.count += 1
-        if not input.requires_grad or input.ndim < 2:
-            return F.relu(input, inplace)
-        output: Tensor = _SoftBackward.apply(input)  # type: ignore[no-untyped-call]
+        soft = input.requires_grad and input.ndim > 1
+        output: Tensor = _SoftBackward.apply(input, activation) if soft else activation(input)  # type: ignore[no-untyped-call]
         return input.copy_(output) if inplace else output
 
 

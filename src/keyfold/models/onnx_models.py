@@ -124,7 +124,7 @@ class OnnxModel(QueryOnly):
     def __getstate__(self) -> dict[str, Any]:
         """A copy carries the whole graph, since a cluster's worker does not have the files."""
         with blaming(f"{self.path} cannot be sent to a cluster, which takes graphs of up to 2 GB"):
-            carried = {"_graph": self._graph or self._with_weights().SerializeToString(), "_digest": self._digest}
+            carried = {"_graph": self._graph or self._with_weights().SerializeToString(), "sha256": self.sha256}
         return {name: value for name, value in vars(self).items() if name != "_session"} | carried
 
     def describe(self) -> tuple[Preprocessing | None, tuple[str, ...] | None]:
