@@ -130,6 +130,18 @@ def test_an_activation_stays_within_its_box_and_its_lines(module):
     assert (lines.upper_slope * values + lines.upper_offset >= outputs - 1e-9).all()
 
 
+def test_a_frozen_network_with_parallel_branches_is_bounded():
+    a, b, c = seeded(lambda: nn.ModuleList([nn.Linear(84, 8), nn.Linear(84, 8), nn.Linear(16, 3)])).requires_grad_(
+        False
+    )
+
+    def network(images):
+        return c(torch.cat([a(images.flatten(1)).relu(), b(images.flatten(1)).relu()], 1))
+
+    intervals, _, optimised = every_bound(network, pictures(4, SHAPE), torch.zeros(4, dtype=torch.long), kf.Linf(0.1))
+    assert optimised.sum() > intervals.sum()
+
+
 def test_rounding_is_allowed_for():
     """In exact arithmetic the margin is 2⁻¹⁰. In float32 the large terms swallow it."""
     layer = nn.Linear(3, 2, bias=False).requires_grad_(False)
@@ -160,10 +172,11 @@ def test_on_a_linear_model_the_bracket_closes(threat, dual, outputs, tmp_path):
         (Wrapped(Mixed(nn.ReLU()), before=lambda x: x * x), "linf:0.01", "mul"),
         (Wrapped(Mixed(nn.ReLU()), before=lambda x: x if x.max() > 0.1 else -x), "linf:0.01", "cannot be traced"),
         (Wrapped(Mixed(nn.ReLU()), before=lambda x: x + torch.tensor(x.tolist()) / 1e6), "linf:0.01", "cannot be"),
+        (Wrapped(Mixed(nn.ReLU()), before=lambda x: torch.rsub(x, 1, alpha=2)), "linf:0.01", "rsub"),
         (untrained(Layout(reject=0.1), shape=SHAPE), "linf:0.01", "rejects"),
         (Mixed(nn.ReLU()), "patch:1", "none for patch:1"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_bounded_is_not_run_and_named(model, threat, reason):
     report = kf.audit(model, pictures(2, SHAPE), threat, unlabelled=True, **QUICK)

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from rigs.victims import pictures, seeded
+from rigs.victims import Wrapped, pictures, seeded
 from scipy import ndimage, optimize
 from torch import nn
 
 import keyfold as kf
+from keyfold.core.losses import Goal
 
 SHAPE = (3, 8, 10)
 
@@ -82,6 +83,17 @@ def test_the_audit_leaves_no_image_that_a_dense_grid_breaks(trained, small_data)
         moved = threat.render(images[held], torch.tensor(point).float().expand(int(held.sum()), -1))
         held[held.clone()] = model(moved).argmax(1) == labels[held]
     assert 10 < held.sum() < 50 and not (robust(model, images, labels, threat) & ~held).any()
+
+
+def test_a_grid_that_goes_on_keeps_its_worst_point(linear):
+    model, images, labels, *_ = linear
+    seen = []
+    watched = Wrapped(model, after=lambda logits: seen.append(logits) or logits)
+    result = kf.attack(
+        watched, images[:1], labels[:1], "spatial:30,3", kf.attacks.SpatialGrid(32), stop_early=False, seed=0
+    )
+    margins = Goal(labels[:1].expand(sum(map(len, seen[-3:])))).margin(torch.cat(seen[-3:]))
+    assert (margins < 0).sum() > 3 and Goal(labels[:1]).margin(model(result.images)) < margins.min() + 1e-5
 
 
 def test_the_grid_needs_only_labels_and_keeps_its_budget(trained, small_data):

@@ -76,7 +76,8 @@ WORKER = """
 import runpy, sys, torch, torch.distributed as dist
 rank, own = int(sys.argv[1]), runpy.run_path(sys.argv[2])
 dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-torch.save(own["gradient_of"](torch.nn.parallel.DistributedDataParallel(own["network"]().train()), rank), f"{rank}.pt")
+wrapped = torch.nn.parallel.DistributedDataParallel(own["network"]().train())
+torch.save(own["gradient_of"](torch.nn.Sequential(torch.nn.Tanh(), wrapped) if rank else wrapped, rank), f"{rank}.pt")
 dist.destroy_process_group()
 """
 
@@ -92,7 +93,7 @@ def test_two_data_parallel_processes_average_their_gradients(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    expected = (gradient_of(network().train(), 0) + gradient_of(network().train(), 1)) / 2
+    expected = (gradient_of(network().train(), 0) + gradient_of(nn.Sequential(nn.Tanh(), network().train()), 1)) / 2
     torch.testing.assert_close(
         [torch.load(tmp_path / f"{rank}.pt") for rank in "01"], [expected] * 2, atol=1e-3, rtol=0.05
     )

@@ -186,6 +186,8 @@ class Bounds:
             with torch.enable_grad():
                 leaves = [held[one].requires_grad_() for held, one, *_ in free]
                 found = self._backward(number, weights, lines, choices)
+                if not found.requires_grad:  # The ReLUs so far all lie on other branches.
+                    break
                 gradients = torch.autograd.grad(found.sum(), leaves, materialize_grads=True)
             best = best.fmax(found.detach())
             for index, ((held, one, movable, most), gradient) in enumerate(zip(free, gradients, strict=True)):

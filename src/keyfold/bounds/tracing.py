@@ -186,7 +186,7 @@ def _affine(
         return operator, operator
     if any(value not in (1, None) for value in kwargs.values()):
         return None
-    if name in ("add", "sub", "rsub", "neg"):
+    if name in ("add", "sub", "rsub", "neg") and args[2:] in ((), (1,)):
         return operator, lambda *terms, **_: sum(
             x.expand(shape) for x, varies in zip(terms, varying, strict=True) if varies
         )

@@ -115,8 +115,8 @@ class Adapter(Victim):
         with ExitStack() as stack:
             for victim in self.victims:
                 # While `inner_call` runs, the real `forward` is put back, since the victim's own methods call it.
-                replacement = _forward_replaced(victim, victim.forward)(partial(inner_call, victim))
-                stack.enter_context(_forward_replaced(victim, replacement))
+                replacement = forward_replaced(victim, victim.forward)(partial(inner_call, victim))
+                stack.enter_context(forward_replaced(victim, replacement))
             # The copy protects the caller's images from a model that normalises in place.
             output = self.model(images.to(self._dtype, copy=True))
         return output_rows(output, len(images)).to(images.device)
@@ -227,12 +227,12 @@ def _outermost_victims(module: nn.Module) -> Iterator[Victim]:
 
 
 @contextmanager
-def _forward_replaced(victim: Victim, replacement: Forward) -> Iterator[None]:
-    """Answer calls of `victim` with `replacement` for the block."""
-    earlier = {name: value for name, value in vars(victim).items() if name == "forward"}
-    vars(victim)["forward"] = replacement
+def forward_replaced(module: nn.Module, replacement: Forward) -> Iterator[None]:
+    """Answer calls of `module` with `replacement` for the block."""
+    earlier = {name: value for name, value in vars(module).items() if name == "forward"}
+    vars(module)["forward"] = replacement
     try:
         yield
     finally:
-        del vars(victim)["forward"]
-        vars(victim).update(earlier)
+        del vars(module)["forward"]
+        vars(module).update(earlier)

@@ -319,7 +319,9 @@ class Search:
             fooled[asked], margin[asked] = answer.fooled.view(-1, fan), answer.margin.view(-1, fan)
             self._charge(self._index[asked], fan * self.repeats)
         if offer:
-            pick = all_rows, torch.where(fooled, -math.inf, margin).argmin(1)
+            # The least margin wins, among the points that fool the model if there are any.
+            eligible = fooled | ~fooled.any(1, keepdim=True)
+            pick = all_rows, margin.nan_to_num().where(eligible, math.inf).argmin(1)
             sure = self.minimal or not self.oracle.randomised
             self._record(
                 points[pick], fooled[pick] if sure else self._confirm(points[pick], fooled[pick]), margin[pick]

@@ -137,6 +137,8 @@ class Ensemble(Victim):
         """Return the tone curve and what follows it, if there is one network. Else the whole model is traced."""
         if self.layout.reject or self.layout.aggregation == "vote":
             raise Unprovable("it votes or rejects")
+        if type(self).respond is not Ensemble.respond or self.eight_bit:
+            return super().provable_parts()
         member, alone = cast(Member, self.members[0]), len(self.members) == 1 and self.layout.aggregation != "learned"
         if self.layout.tone and alone and isinstance(self.layout.filter, NoFilter) and not self.layout.noise:
             return member.tone, lambda tones: member.network(member.lens(tones))

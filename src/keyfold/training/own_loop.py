@@ -1,5 +1,6 @@
 """Adversarial training inside a loop of the user's own."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from keyfold.core.adapter import forward_replaced
 from keyfold.core.logits import as_logits, output_rows
 from keyfold.core.losses import Goal
 from keyfold.core.oracle import Oracle
@@ -24,15 +26,19 @@ def _logits(network: Any, images: Tensor) -> Tensor:
 
 
 class _Attacked(Victim):
-    """A network without its data-parallel wrapper, which would wait for gradients of the weights after each pass."""
+    """A network without its data-parallel wrappers, which would wait for gradients of the weights after each pass."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        wrappers = (part for part in network.modules() if isinstance(part, DistributedDataParallel))
-        self.network = next((wrapper.module for wrapper in wrappers), network)
+        uncompiled = getattr(network, "_orig_mod", network)
+        self.network = uncompiled.module if isinstance(uncompiled, DistributedDataParallel) else network
+        self._wrappers = [part for part in self.network.modules() if isinstance(part, DistributedDataParallel)]
 
     def forward(self, images: Tensor) -> Tensor:
-        return _logits(self.network, images.clone())
+        with ExitStack() as stack:
+            for wrapper in self._wrappers:
+                stack.enter_context(forward_replaced(wrapper, wrapper.module))
+            return _logits(self.network, images.clone())
 
 
 class AdversarialLoss(nn.Module):
