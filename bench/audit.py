@@ -90,7 +90,8 @@ def processor_time(work):
 def survive_autoattack(model, images, labels, threat, batch=128):
     """Mark the images that the model gets right, both clean and after standard AutoAttack."""
     peer = AutoAttack(model, norm=threat.name.capitalize(), eps=threat.budget, seed=0, device=images.device)
-    peer.apgd_targeted.n_target_classes = peer.fab.n_target_classes = min(9, model(images[:1]).shape[1] - 1)
+    for targeted in (peer.apgd_targeted, peer.fab):
+        targeted.n_target_classes = min(targeted.n_target_classes, model(images[:1]).shape[1] - 1)
     found, _ = peer.run_standard_evaluation(images, labels, batch_size=batch if images.is_cpu else len(images))
     return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
 
@@ -112,7 +113,8 @@ def measure(name, options):
     audit((images[:2], labels[:2]), effort="quick")  # loads the kernels
     report, seconds = processor_time(lambda: audit((images, labels)))
     ours, theirs = torch.tensor(report.per_image.robust["white_box"]).bool(), torch.tensor(marks)
-    thorough = audit((images[~theirs], labels[~theirs]), effort="thorough") if options.thorough else None
+    asked = options.thorough and not theirs.all()
+    thorough = audit((images[~theirs], labels[~theirs]), effort="thorough") if asked else None
     return {
         "images": len(images),
         "clean": report.clean_accuracy,

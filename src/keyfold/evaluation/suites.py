@@ -111,7 +111,7 @@ def _autoattack(effort: Effort) -> Schedule:
 
 def _linf(effort: Effort) -> Suite:
     # A late break shows a rough loss, on which random search can take the last of a margin that gradients leave.
-    last_resort = (Stage(Square(effort.queries), within=effort.close / 5),) if effort.shortcuts else ()
+    last_resort = (Stage(Square(effort.queries * 5 // 2), within=effort.close / 5),) if effort.shortcuts else ()
     return Suite(
         opening=APGD(effort.short),
         stages=(
