@@ -91,3 +91,9 @@ def test_an_interruption_leaves_a_partial_report_and_the_plan_comes_first(keyfol
     assert not saved["complete"] and saved["robust_accuracy"]["white_box"] < saved["clean_accuracy"]
     assert saved["robust_accuracy"]["score_queries"] is None
     assert "has not finished" in (tmp_path / "audit/report.html").read_text()
+
+
+def test_images_that_are_sorted_by_class_are_not_cut_short(clock):
+    order = LABELS.argsort()
+    report = kf.audit(MODEL, (IMAGES[order], LABELS[order]), THREAT, effort="quick", minutes=2)
+    assert report.attacked == {"white_box": 200} and "does not fit" in report.not_run["label_queries"]

@@ -82,6 +82,12 @@ class Split:
         return self[torch.from_numpy(np.sort(np.argsort(labels, kind="stable")[evenly_spaced]))]
 
     @cached_property
+    def mixed(self) -> bool:
+        """Whether the first rows are a fair sample of the classes, which they are not if sorted by class."""
+        labels = np.unique(self.labels.cpu().numpy(), return_inverse=True)[1]
+        return not len(labels) or well_mixed(labels)
+
+    @cached_property
     def hashes(self) -> Tensor:
         """One int64 for each image, computed from its pixels alone, rounded to 8 bits."""
         return torch.from_numpy(hash_images(self.images))

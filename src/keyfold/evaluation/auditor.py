@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from keyfold.attacks import Attack
@@ -132,12 +133,11 @@ def _timetable(config: AuditConfig, info: ModelInfo, seconds: float | None, *, n
     running = [attacker for attacker in ORDER if attacker in config.attackers]
     asked = {*running} if named or not config.effort.shortcuts else {owner for owner, _ in config.extra_attacks}
     needed = {*asked, *running[:1], *["transfer"] * info.keyed}
+    timetable = partial(Timetable, images=config.images, needed=needed, mixed=info.data.test.mixed)
     if seconds is not None:
-        return Timetable(seconds, config.images, needed, unhurried=())
+        return timetable(seconds, unhurried=())
     usual = 60 * len(config.threats) * usual_minutes(len(info.data.train) + config.images)
-    return Timetable(
-        math.inf if asked.issuperset(running) else usual, config.images, needed, unhurried={*asked, CERTIFIED}
-    )
+    return timetable(math.inf if asked.issuperset(running) else usual, unhurried={*asked, CERTIFIED})
 
 
 def _side_by_side(reports: list[Report], *, complete: bool) -> Report:

@@ -91,6 +91,7 @@ def measure_unattacked(oracle: Oracle, test: Split) -> Unattacked:
     truths = labels.split([len(part) for part in parts])
     right = [oracle.right_rate(to_float(x.to(oracle.device)), y) for x, y in zip(parts, truths, strict=True)]
     count = min(len(test), _MOST_IMAGES, max(_FEWEST_IMAGES, _MOST_VALUES // test.images[0].numel()))
+    count = count if test.mixed else len(test)
 
     def accuracy(change: Change) -> float:
         changed, started = list(corrupted(test.images[:count], change)), time.perf_counter()

@@ -49,7 +49,7 @@ def provenance_of(model: Model, own: Classifier | None, weights: str | None, dat
         network=network,
         weights_sha256=weights,
         data=data.name,
-        split="images that the model was not trained on" if own else whole,
+        split="the images that the model was not trained on" if own else whole,
         data_sha256=data.test.fingerprint,
         input_shape=(channels, height, width),
         date=datetime.now(UTC).isoformat(timespec="seconds"),

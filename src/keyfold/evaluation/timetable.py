@@ -44,7 +44,14 @@ class Timetable:
     images: int
     needed: Collection[str]
     unhurried: Collection[str]
+    mixed: bool = True
+    """Whether the first images stand for all. If they are sorted by class, an attacker gets every image or none."""
     started: float = field(default_factory=lambda: time.monotonic())
+
+    @property
+    def fewest(self) -> int:
+        """The fewest images that an attacker runs on."""
+        return min(self.images, FEWEST_IMAGES) if self.mixed else self.images
 
     @property
     def left(self) -> float:
@@ -53,7 +60,7 @@ class Timetable:
 
     def refusal(self, attacker: str, price: Price) -> str | None:
         """Say why `attacker` is not to run, if even a few images do not fit."""
-        if attacker in self.needed or price.of(min(self.images, FEWEST_IMAGES)) <= self.left:
+        if attacker in self.needed or price.of(self.fewest) <= self.left:
             return None
         return (
             f"it would take up to {duration_text(price.of(self.images))}, which does not fit the time. "
@@ -62,7 +69,7 @@ class Timetable:
 
     def deadline(self, attacker: str, following: int) -> float:
         """Return the time on `time.monotonic` by which `attacker` should end, with so many others to follow it."""
-        if attacker in self.unhurried:
+        if attacker in self.unhurried or not self.mixed:
             return math.inf
         share = 1 / (1 + following)
         if attacker == "white_box":
@@ -73,12 +80,14 @@ class Timetable:
         """Return the plan, with each attacker's price and one estimate for all."""
         lines, spent = [], 0.0
         for attacker, price in prices.items():
-            whole, least = price.of(self.images), price.of(min(self.images, FEWEST_IMAGES))
+            whole, least = price.of(self.images), price.of(self.fewest)
             room = math.inf if attacker in self.unhurried else self.seconds - spent
             runs = attacker in self.needed or least <= room
             fate = "" if whole <= room else "; it gets as many images as fit" if runs else "; that does not fit"
             lines.append(f"  {attacker}: about {duration_text(whole)}{fate}")
             spent += min(whole, max(room, least)) * runs
-        limit = "" if self.seconds == math.inf else f", with a budget of {duration_text(self.seconds)} (--minutes)"
+        limit = (
+            "" if self.seconds == math.inf else f", with a budget of {round(self.seconds / 60, 1):g} min (--minutes)"
+        )
         title = f"Plan: {name} on {self.images:,} images{limit}."
         return "\n".join([title, *lines, f"Expected time: about {duration_text(spent)}."])
