@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keyfold.core.shortcuts import Interception
+from keyfold.core.shortcuts import Handlers, Interception
 from keyfold.core.victim import GradientPath
 from keyfold.support.images import per_image
 
@@ -34,7 +34,7 @@ class _SoftReLUs(Interception):
     """Counts the ReLUs and hardswishes of a pass, and gives each the slope of a sigmoid in the backward pass."""
 
     def __init__(self) -> None:
-        handlers = {kind: partial(self._soft, kind) for kind in (F.relu, F.hardswish)}
+        handlers: Handlers = {kind: partial(self._soft, kind) for kind in (F.relu, F.hardswish)}
         handlers |= dict.fromkeys((torch.relu, Tensor.relu), handlers[F.relu])
         super().__init__(handlers | dict.fromkeys((torch.relu_, Tensor.relu_), partial(handlers[F.relu], inplace=True)))
         self.count = 0
