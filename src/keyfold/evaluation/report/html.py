@@ -92,4 +92,5 @@ def audit_page(report: Any) -> str:
             queries[attacker] = _chart(lines, "queries an image", "images broken")
     keyed = any(one.keyed for one in report.everyone)
     values = {"knows": FIGURES | (WITH_A_KEY if keyed else {}), "changes": CORRUPTIONS, "keyed": keyed}
+    values["knows_unkeyed"] = FIGURES
     return render("keyfold.evaluation.report", "audit.html", report=report, budgets=budgets, queries=queries, **values)
