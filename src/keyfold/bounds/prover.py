@@ -11,6 +11,7 @@ from keyfold.bounds.layers import Box
 from keyfold.bounds.propagation import Bounds, can_bound
 from keyfold.bounds.tracing import Traced
 from keyfold.core.logits import as_logits
+from keyfold.core.losses import Goal
 from keyfold.core.oracle import Oracle
 from keyfold.core.shortcuts import SAME, agrees
 from keyfold.support.errors import Unprovable
@@ -84,8 +85,7 @@ class Prover:
         """Mark the images that keep their label under every threat. Only `worthwhile` ones get the costly bounds."""
         proved = torch.ones_like(worthwhile)
         with _ieee_float32():
-            logits = self._logits(images)
-            clean = _least(logits.gather(1, labels[:, None]) - logits, labels)
+            clean = Goal(labels).margin(self._logits(images))
             for threat in self._threats:
                 rows = (proved & (clean > 0)).nonzero()[:, 0]
                 proved = torch.zeros_like(proved)

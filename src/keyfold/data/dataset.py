@@ -84,8 +84,7 @@ class Split:
     @cached_property
     def mixed(self) -> bool:
         """Whether the first rows are a fair sample of the classes, which they are not if sorted by class."""
-        labels = np.unique(self.labels.cpu().numpy(), return_inverse=True)[1]
-        return not len(labels) or well_mixed(labels)
+        return not len(self) or well_mixed(self.labels.cpu().numpy())
 
     @cached_property
     def hashes(self) -> Tensor:

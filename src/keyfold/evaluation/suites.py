@@ -170,7 +170,7 @@ def _l1(effort: Effort) -> Suite:
             _past_votes(effort),
             *_apgd_rounds(effort),
         ),
-        score_attack=lambda queries: SparseRS(queries),
+        score_attack=SparseRS,
     )
 
 
@@ -188,7 +188,7 @@ def _patch(effort: Effort) -> Suite:
             _past_votes(effort),
             *_close_calls(tuple(map(Stage, longer)), effort.close, effort.rounds),
         ),
-        score_attack=lambda queries: PatchRS(queries),
+        score_attack=PatchRS,
         transfer_attack=PatchPGD(places=effort.transfer),
     )
 
