@@ -36,6 +36,8 @@ RESNET18 = CORE | {
     "flip": True,
     "averaging": 0.1,
 }
+CAMERA = {"L1": "l1:12", "patch": "patch:5", "spatial": "spatial:30,3"}
+ON_FLOWERS, SHORT = ("patch:2%", "spatial:30,8"), {"size": 96, "epochs": 4}
 LONG = {"examples": Adversarial(steps=2, step_size=0.5, trades=5), "epochs": 44}
 
 # name: data, changes to the recipe, what is measured after training
@@ -44,7 +46,10 @@ RUNS = {
     "flowers, plain": ("flowers", PLAIN, ("corruptions",)),
     "flowers, 30 minutes": ("flowers", {"minutes": 30}, ("white-box",)),
     "Fashion-MNIST": ("fashion", {}, (*GREY_CHECKS, "larger budgets")),
-    "Fashion-MNIST, plain": ("fashion", PLAIN, ("corruptions",)),
+    "Fashion-MNIST, plain": ("fashion", PLAIN, ("corruptions", *CAMERA.values())),
+    **{f"Fashion-MNIST, {name}": ("fashion", {"threat": one}, (one,)) for name, one in CAMERA.items()},
+    "flowers, 96 pixels, plain": ("flowers", PLAIN | SHORT, ON_FLOWERS),
+    "flowers, 96 pixels, patch and spatial": ("flowers", {"threat": ON_FLOWERS} | SHORT, ON_FLOWERS),
     "MNIST": ("mnist", {}, GREY_CHECKS),
     "MNIST, plain": ("mnist", PLAIN, ("corruptions",)),
     "Fashion-MNIST, certified": ("fashion", {"recipe": "certified"}, ("proofs", "corruptions")),
@@ -144,6 +149,10 @@ def measure(name, options):
         attacked, proved = audit(), audit(certify=True)
         found = {"clean": proved.clean_accuracy, "proved": proved.certified_accuracy, "audit, s": attacked.seconds}
         return found | proved.robust_accuracy | {"proofs, s": proved.seconds - attacked.seconds}
+    if ":" in check:
+        count = options.images // (20 if source == "flowers" else 4)
+        report = kf.audit(model, data, check, limit=count, attackers=["white_box"])
+        return {"clean": report.clean_accuracy, check: report.robust_accuracy["white_box"], "audit, s": report.seconds}
     if check == "the union":
         report = kf.audit(model, data, BOTH, limit=options.images, attackers=["white_box"])
         alone = {one: figures["white_box"] for one, figures in report.by_threat.items()}
@@ -174,6 +183,8 @@ def main():
         "ours on those",
         *(f"×{one}" for one in MULTIPLES),
         *BOTH,
+        *CAMERA.values(),
+        *ON_FLOWERS,
         "the union",
     ]
     lines = [

@@ -73,8 +73,8 @@ def test_shortcuts_are_taken_unless_plain():
     model, seen = seeded(NETS["folded"]), []
     model.norm.register_forward_hook(lambda _, given, out: seen.append((out is given[0], out.is_contiguous())))
     with open_oracle(model, pictures()) as oracle:
-        oracle.respond(pictures())
-        oracle.respond(pictures(), plain=True)
+        oracle.respond(pictures(40))
+        oracle.respond(pictures(40), plain=True)
     assert seen[-2:] == [(True, False), (False, True)]
 
 

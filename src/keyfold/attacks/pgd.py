@@ -42,6 +42,8 @@ class PGD(Attack):
     def run(self, search: Search) -> None:
         threat, loss = search.threat, LOSSES[self.loss]
         give_up = self.give_up and not threat.sparse
+        # When no image can finish and no runs are compared, the points on the way need no judging.
+        only_the_last = not search.stop_early and (self.restarts == 1 or self.steps == 1)
         for restart in range(self.restarts):
             state = search.begin(_PGDState)
             if not len(search):
@@ -54,8 +56,10 @@ class PGD(Attack):
                 state.point = threat.identity(search.origin)
             state.velocity = torch.zeros_like(state.point)
             for step in range(self.steps):
-                # Single-step training wants the point after the step, so the start is not a candidate there.
-                seen = search.gradient(state.point, loss, offer=self.steps > 1 or search.stop_early)
+                if only_the_last:
+                    state.point = self._moved(search, state, search.differentiate(state.point, loss).gradient, step)
+                    continue
+                seen = search.gradient(state.point, loss)
                 hopeless = None
                 if give_up:
                     margin = seen.margin if self.loss == "ce" else -seen.loss

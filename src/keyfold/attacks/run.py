@@ -23,7 +23,7 @@ from keyfold.threats import Norm, Threat, parse_threat
 
 _ADAPTIVE_STEPS = 20  # What `attack` gives each of a defence's own stages.
 # Below this many passes of one image, finding shortcuts costs more than they save.
-_WORTH_TUNING = 16
+_WORTH_TUNING = 8
 # The probe's search for randomness takes about 1% of the attack's own passes.
 _PASSES_PER_REPEAT, _MOST_REPEATS = 200, 64
 
@@ -96,6 +96,7 @@ def attack(
         "tune": len(images) * steps >= _WORTH_TUNING,
         "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
         "gradients": method.access == Access.GRADIENTS,
+        "remember": True,
     }
     with open_oracle(model, images, seed, **options) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)

@@ -14,6 +14,7 @@ from keyfold.core.adapter import Adapter, ModelTraits
 from keyfold.core.losses import Goal, Loss
 from keyfold.core.passes import Passes
 from keyfold.core.probe import blaming_the_model, probe_model, watching_generators
+from keyfold.core.recognition import Probed, Recognition
 from keyfold.core.replay import can_replay
 from keyfold.core.shortcuts import SAME, Shortcuts, agrees
 from keyfold.core.victim import GradientPath, Model, Response, Victim
@@ -127,7 +128,7 @@ class Oracle:
         return Response(torch.cat(labels), torch.cat(scores) if scores else None)
 
     def _respond(self, images: Tensor) -> Any:
-        with self.passes.exact:
+        with self.passes.exact_for(len(images)):
             return self.victim.respond(images)
 
     def hit_rate(self, images: Tensor, goal: Goal, draws: int = VERDICT_DRAWS, *, plain: bool = False) -> Tensor:
@@ -153,7 +154,7 @@ class Oracle:
 
     def gradient(self, images: Tensor, goal: Goal, loss: Loss) -> Gradient:
         """Return the gradient of `loss` with respect to the images alone. Where it is not finite, it is 0."""
-        parts, mode = [], self._bfloat16_for(len(images)) or self.passes.exact
+        parts, mode = [], self._bfloat16_for(len(images)) or self.passes.exact_for(len(images))
         # A CUDA graph reads the mode's copies of the weights, so its name must keep the mode alive. A user's own loss
         # is never replayed, since it may read from the device or change between calls.
         name = (self.path, mode, loss) if getattr(loss, "__module__", "").startswith("keyfold.") else None
@@ -176,7 +177,7 @@ class Oracle:
             with mode:
                 logits = self.granted_path.logits(images)
             values = loss(logits.float(), Goal(*goal))
-            totals = values.reshape(len(values), -1).sum(0).unbind()
+            totals = (values.sum(),) if values.ndim == 1 else values.sum(0).unbind()
             gradients = [
                 torch.autograd.grad(total, images, retain_graph=total is not totals[-1], materialize_grads=True)[0]
                 if total.requires_grad
@@ -201,12 +202,14 @@ def open_oracle(
     gradients: bool = True,
     repeats: int = 0,
     traits: ModelTraits | None = None,
+    remember: bool = False,
 ) -> Iterator[Oracle]:
     """Yield an oracle for `model`, on the model's device. The model and the global generators are left as they were.
 
     `images` are a sample of those to come. Pass `tune=False` for work too small to repay the shortcuts, and
     `gradients=False` if none will be taken. The model is probed, with `repeats` as in `probe_model`, unless its
-    `traits` are known. Take gradients from `oracle.under(threat)`.
+    `traits` are known. With `remember`, an ordinary model is probed only when it is new or has changed.
+    Take gradients from `oracle.under(threat)`.
     """
     sample = to_float(images[:SAMPLE])
     with torch.inference_mode(False):
@@ -215,12 +218,21 @@ def open_oracle(
         device = victim.device or images.device
         with victim.borrowed(seed, device):
             sample = sample.to(device, copy=True)
+            recognition = Recognition(victim, sample, (tune, gradients, repeats)) if remember else None
+            known = recognition and recognition.known
+            traits = known.traits if known else traits
             victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
             oracle = Oracle(victim, device, victim.traits)
             ordinary = victim.traits == ModelTraits(classes=oracle.classes, batch_size=len(sample))
-            backward, replay = gradients and victim.traits.gradient == "own", ordinary and can_replay(victim, device)
-            with blaming_the_model(sample):
-                oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward, replay=replay)
+            if recognition and known:
+                tuning, survey = known.tuning, recognition.survey
+            else:
+                backward = gradients and victim.traits.gradient == "own"
+                with blaming_the_model(sample):
+                    tuning, survey = oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward)
+                if recognition and ordinary:
+                    recognition.remember(Probed(victim.traits, tuning))
+            oracle.passes.adopt(tuning, survey, sample, replay=tune and ordinary and can_replay(victim, device))
             try:
                 yield oracle
             finally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,16 @@ _BFLOAT16_TOLERANCE = 0.04
 _PASSES_BEFORE_REPLAY = 12
 
 
+class Tuning(NamedTuple):
+    """What `Passes.tune` chose. `folds` tells whether batch norms are folded, or is `None` if no shortcut is safe."""
+
+    chunk: int
+    compute_bound: int
+    folds: bool | None
+
+
 class Passes:
-    """Runs a model's batches. Until `tune` is called they run whole and unchanged, as a model in training needs."""
+    """Runs a model's batches. Until `adopt` is called they run whole and unchanged, as a model in training needs."""
 
     def __init__(self, device: torch.device, *, randomised: bool) -> None:
         self.device, self._randomised = device, randomised
@@ -34,22 +42,31 @@ class Passes:
         self._survey = Survey()
         self._replays: Replays | None = None
 
-    def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool, replay: bool) -> None:
-        """Choose the batch size. With `shortcuts`, enable those that keep the logits of `sample` and its `backward`."""
-        self.sample = sample
-        keep_freed_memory()
-        with self._survey, self.same_randomness():
+    def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool) -> tuple[Tuning, Survey]:
+        """Choose the batch size and, with `shortcuts`, those that keep the logits of `sample` and its `backward`."""
+        self.sample, folds = sample, None
+        with Survey() as survey, self.same_randomness():
             expected = victim.respond(sample).scores
-        self.chunk, self.compute_bound = self._survey.chunk(sample), self._survey.compute_bound(sample)
         if shortcuts and expected is not None:
             # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
             tolerance = SAME if self.device.type == "cpu" else 50 * SAME
             scores: Any = lambda images: victim.respond(images).scores  # noqa: E731
-            modes = (Shortcuts(norms) for norms in (self._survey.norms, {}))
-            working = (mode for mode in modes if self._matches(scores, mode, expected, tolerance, backward=backward))
-            self.exact = next(working, self.exact)
-        if shortcuts and replay:
-            self._replays = Replays(_PASSES_BEFORE_REPLAY)
+            modes = {True: Shortcuts(survey.norms), False: Shortcuts({})}
+            safe = (one for one in modes if self._matches(scores, modes[one], expected, tolerance, backward=backward))
+            folds = next(safe, None)
+        return Tuning(survey.chunk(sample), survey.compute_bound(sample), folds), survey
+
+    def adopt(self, tuning: Tuning, survey: Survey, sample: Tensor, *, replay: bool) -> None:
+        """Run passes as `tuning` says, on the weights that `survey` saw. With `replay`, record CUDA graphs."""
+        keep_freed_memory()
+        self.chunk, self.compute_bound, self._survey, self.sample = tuning.chunk, tuning.compute_bound, survey, sample
+        if tuning.folds is not None:
+            self.exact = Shortcuts(survey.norms if tuning.folds else {})
+        self._replays = Replays(_PASSES_BEFORE_REPLAY) if replay else None
+
+    def exact_for(self, count: int) -> AbstractContextManager[object]:
+        """Return `exact`, unless a pass of `count` images is too small to repay intercepting its calls."""
+        return self.exact if count >= self.compute_bound or self.device.type != "cpu" else nullcontext()
 
     def in_bfloat16(self, logits: Forward) -> Shortcuts | None:
         """Return shortcuts that also use bfloat16, if the hardware has it and `logits` stay close."""

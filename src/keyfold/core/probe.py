@@ -98,9 +98,10 @@ def _outputs(model: Adapter, batch: Tensor, rows: Tensor) -> Outputs:
 
 
 @contextmanager
-def watching_generators(model: nn.Module, device: torch.device) -> Iterator[list[object]]:
+def watching_generators(model: nn.Module | None, device: torch.device) -> Iterator[list[object]]:
     """Yield a list that ends up holding the generators that the block drew from: the global ones and the model's."""
-    held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, _GENERATORS)]
+    parts = () if model is None else model.modules()
+    held = [value for part in parts for value in vars(part).values() if isinstance(value, _GENERATORS)]
     held = [generator for generator in held if not isinstance(generator, random.SystemRandom)]
 
     def states() -> dict[object, object]:

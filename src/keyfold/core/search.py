@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from keyfold.core.losses import Goal, Loss, floored
-from keyfold.core.oracle import Oracle
+from keyfold.core.oracle import Gradient, Oracle
 from keyfold.support.images import per_image
 from keyfold.threats import Norm, Threat
 
@@ -176,16 +176,19 @@ class Search:
         """Return `value` once for each active image."""
         return self.images.new_full((len(self),), value)
 
-    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
-        """Differentiate `loss` at `points`, for `aim` or else the goal. With `offer`, the points are candidates too."""
-        if isinstance(self.threat, Norm):
-            logits, values, gradient = self.oracle.gradient(points, aim or self.goal, loss)
-        else:
-            with torch.enable_grad():
-                images = self.threat.render(self.origin, leaf := points.detach().requires_grad_())
-            logits, values, gradient = self.oracle.gradient(images.detach(), aim or self.goal, loss)
-            (gradient,) = torch.autograd.grad(images, leaf, gradient)
+    def differentiate(self, points: Tensor, loss: Loss, aim: Goal | None = None) -> Gradient:
+        """Differentiate `loss` at `points`, for `aim` or else the goal, and judge nothing."""
         self._charge(self._index, self.oracle.eot_samples)
+        if isinstance(self.threat, Norm):
+            return self.oracle.gradient(points, aim or self.goal, loss)
+        with torch.enable_grad():
+            images = self.threat.render(self.origin, leaf := points.detach().requires_grad_())
+        found = self.oracle.gradient(images.detach(), aim or self.goal, loss)
+        return found._replace(gradient=torch.autograd.grad(images, leaf, found.gradient)[0])
+
+    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
+        """Call `differentiate`, and tell how close `points` are to the goal. With `offer`, they are candidates too."""
+        logits, values, gradient = self.differentiate(points, loss, aim)
         margin = self.goal.margin(logits).nan_to_num(math.inf) + self.confidence
         fooled = self.goal.met(logits.argmax(1)) & (margin <= -self.margin_tolerance(logits))
         if offer:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
 from keyfold.core.bpda import Forward
+from keyfold.core.convolution import FixedConvolution
 from keyfold.core.losses import floored
 from keyfold.support.devices import gpu_bytes
 from keyfold.support.errors import require
@@ -65,13 +67,21 @@ class Interception(TorchFunctionMode):
 
 
 class Survey(Interception):
-    """Watches one pass, to learn how large the activations are and which batch norms follow a convolution."""
+    """Watches one pass, to learn its calls, the size of its activations, and which batch norms follow a convolution."""
 
     def __init__(self) -> None:
         super().__init__({F.conv2d: self._conv2d, F.linear: self._linear, F.batch_norm: self._batch_norm})
+        self.calls: list[tuple[object, ...]] = []
+        """Each call that made a tensor, with that tensor's shape and type, and whether autograd follows it."""
         self.activations: list[int] = []
         self.norms: dict[Tensor, dict[str, Any]] = {}
         self._last: tuple[Tensor | None, Tensor | None] = None, None  # The last convolution's weight and output.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor):
+            self.calls.append((func, result.shape, result.dtype, result.requires_grad))
+        return result
 
     def _conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = F.conv2d(input, weight, *args, **kwargs)
@@ -116,6 +126,7 @@ class Shortcuts(Interception):
         self.reduced = reduced
         self._folded = {call["running_mean"] for call in norms.values()}
         self._weights: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+        self._convolutions: dict[object, FixedConvolution] = {}
 
     def _prepared(self, weight: Tensor, bias: Tensor | None, *, doubled: bool = False) -> tuple[Tensor, Tensor | None]:
         if weight in self._weights:
@@ -148,7 +159,12 @@ class Shortcuts(Interception):
             coarse = input.bfloat16()
             input = torch.cat([coarse, (input.detach() - coarse.detach()).bfloat16()], 1)
         weight, bias = self._prepared(weight, bias, doubled=doubled)
-        return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
+        ordinary = weight.is_cpu and weight.dtype == torch.float32 and input.ndim == 4 and args[2:] == ((1, 1), 1)
+        if not ordinary or isinstance(args[1], str):
+            return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
+        if (name := (weight, _pair(args[0]), _pair(args[1]))) not in self._convolutions:
+            self._convolutions[name] = FixedConvolution(weight, bias, *name[1:])
+        return self._convolutions[name](input.float())
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # Only layers over tokens use bfloat16. The head is cheap, and sets the precision of the logits.

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from keyfold.core.losses import Goal, Loss
-from keyfold.core.oracle import Oracle, open_oracle
+from keyfold.core.oracle import Gradient, Oracle, open_oracle
 from keyfold.core.probe import NO_GRADIENT
-from keyfold.core.search import GradientPass, Search
+from keyfold.core.search import Search
 from keyfold.data import Split
 from keyfold.defence import Ensemble
 from keyfold.defence.tone import THROUGH_THE_CURVE
@@ -115,8 +115,8 @@ class _TrainingSearch(Search):
     def _stretched(self, points: Tensor) -> Tensor:
         return points if self.stretch is None else self.images.lerp(points, self.stretch).clamp_(0, 1)
 
-    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
-        return super().gradient(self._stretched(points), loss, aim, offer=offer)
+    def differentiate(self, points: Tensor, loss: Loss, aim: Goal | None = None) -> Gradient:
+        return super().differentiate(self._stretched(points), loss, aim)
 
     def conclude(self, points: Tensor) -> None:
         super().conclude(self._stretched(points))
@@ -129,8 +129,8 @@ class _TradesSearch(_TrainingSearch):
     def _clean(self) -> Tensor:
         return self.oracle.logits(self.images).log_softmax(1)
 
-    def gradient(self, points: Tensor, loss: Loss, aim: Goal | None = None, *, offer: bool = True) -> GradientPass:
-        return super().gradient(points, _divergence, Goal(self.active(self._clean)), offer=offer)
+    def differentiate(self, points: Tensor, loss: Loss, aim: Goal | None = None) -> Gradient:
+        return super().differentiate(points, _divergence, Goal(self.active(self._clean)))
 
 
 class Online(Objective):

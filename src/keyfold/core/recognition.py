@@ -1,0 +1,59 @@
+"""Recognises a model that was probed before, by the torch calls of one pass on one image.
+
+New weights leave those calls as they were. Noise, rounding, a softmax or a cut in the gradient does not, wherever the
+switch for it is kept. No value that depends on the weights is remembered.
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from keyfold.core.adapter import Adapter, ModelTraits
+from keyfold.core.passes import Tuning
+from keyfold.core.probe import watching_generators
+from keyfold.core.shortcuts import Survey
+
+_MOST_REMEMBERED = 16  # Kinds of call, for each model.
+
+
+class Probed(NamedTuple):
+    """What probing and tuning found."""
+
+    traits: ModelTraits
+    tuning: Tuning
+
+
+_probed: WeakKeyDictionary[nn.Module, dict[object, Probed]] = WeakKeyDictionary()
+
+
+class Recognition:
+    """Holds in `known` what an earlier call with the same `options` found out about the `victim`'s model, if any did."""
+
+    def __init__(self, victim: Adapter, sample: Tensor, options: object) -> None:
+        self.survey, self.known = Survey(), None
+        self._name: object = None
+        # TorchScript hides its calls.
+        if not isinstance(victim.model, nn.Module) or any(
+            isinstance(part, torch.jit.ScriptModule) for part in victim.modules()
+        ):
+            return
+        try:
+            with watching_generators(None, sample.device) as drew, torch.enable_grad(), self.survey:
+                rows, _ = victim.raw_outputs(sample[:1].clone().requires_grad_())
+        except Exception:  # The probe says why, or finds a batch that works.
+            return
+        finally:
+            changed = victim.restore_buffers()
+        if not (drew or changed) and rows.isfinite().all():
+            self._held = _probed.setdefault(victim.model, {})
+            self._name = tuple(self.survey.calls), sample.shape, sample.device, options
+            self.known = self._held.get(self._name)
+
+    def remember(self, probed: Probed) -> None:
+        """Keep `probed` for later calls."""
+        if self._name is not None:
+            if len(self._held) >= _MOST_REMEMBERED:
+                self._held.clear()
+            self._held[self._name] = probed
