@@ -32,6 +32,8 @@ REPORTED = {
     "robust compact": ("fashion", UNTONED, "compact", 4, 0.1, 1.0),
     "robust Carlini": ("mnist", UNTONED, "carlini-mnist", 2, 0.3, 2.0),
     "robust colour": ("cifar", UNTONED, "compact", 3, 8 / 255, 0.5),
+    "undefended small flowers": ("flowers", UNDEFENDED, "tiny", 8, 1 / 255, 0.5),
+    "robust small flowers": ("flowers", UNTONED, "tiny", 10, 4 / 255, 2.0),
 }
 TUNING = {
     "tuning: robust": ("fashion", UNTONED, "tiny", 2, 0.1, 1.0),
@@ -53,7 +55,8 @@ COUNTS = {
     "mnist_cnn_a_adv": (500, 1100),
     "cifar_cnn_a_adv": (200, 200),
     "cifar_resnet2b": (300, 100),
-    "flowers": (4, 2),
+    "flowers": (4, 4),
+    "undefended small flowers": (40, 40),
 }
 USUAL_COUNTS = (60, 40)
 
@@ -69,7 +72,7 @@ def prepare(title, options):
         test = kf.load_data(options.flowers, preprocessing=model.preprocessing, trained_on=model.trained_on).test
         return model.requires_grad_(False), *test.sample(30), budgets
     source, recipe, arch, epochs, *budgets = MODELS[title]
-    data = kf.load_data(getattr(options, source, source))
+    data = kf.load_data(getattr(options, source, source), size=96 if source == "flowers" else None)
     model = cached_model(data, recipe, options.device, arch=arch, epochs=epochs, threats=kf.Linf(budgets[0]))
     model.trained_on = model.trained_on[:0]
     return model, *(data.val if title in TUNING else data.test), budgets

@@ -1,13 +1,15 @@
-"""L1, L0, patches, and turns and shifts, beside the best peer for each, on Fashion-MNIST.
+"""L1, L0, patches, and turns and shifts, beside the best peer for each, at 28 and at 96 pixels.
 
 python -m bench.threats
 
-A row gives the accuracy that is left, in percent, and the processor seconds of one thread.
+A row gives the accuracy that is left, in percent, and the processor seconds of one thread. --outside is as in
+`bench.audit`, and adds a network that masks its gradients in L1.
 """
 
 import argparse
 import itertools
 import re
+from pathlib import Path
 
 import adv_lib.attacks
 import foolbox
@@ -17,13 +19,16 @@ from art.estimators.classification import PyTorchClassifier
 
 import keyfold as kf
 from bench import jobs
-from bench.audit import prepare, processor_time, survive_autoattack
+from bench.audit import OUTSIDE, prepare, processor_time, survive_autoattack
 from bench.common import print_table
 from keyfold.threats import parse_threat
 
 MODELS = {
     "undefended": ("l1:4", "l0:3", "patch:10", "spatial:5,1"),
     "robust compact": ("l1:8", "l0:6", "patch:10", "spatial:5,1"),
+    "undefended small flowers": ("l1:20", "l0:12", "patch:24", "spatial:5,2"),
+    "robust small flowers": ("l1:60", "l0:40", "patch:24", "spatial:10,4"),
+    "mnist_lenet_adv": ("l1:3",),
 }
 
 
@@ -76,11 +81,12 @@ def by_art(rate):
     def survivors(model, images, labels, threat, others):
         shape, scale = tuple(images.shape[1:]), threat.radius / images.shape[-1]
         wrapped = PyTorchClassifier(
-            model, torch.nn.CrossEntropyLoss(), shape, 10, clip_values=(0, 1), device_type="cpu"
+            model, torch.nn.CrossEntropyLoss(), shape, model(images[:1]).shape[1], clip_values=(0, 1), device_type="cpu"
         )
         options = {"patch_shape": shape, "patch_type": "square", "targeted": False, "verbose": False, "batch_size": 32}
-        # ART needs a range of scales. Ten passes over the images are about as many steps as keyfold takes.
-        attack = AdversarialPatchPyTorch(wrapped, 15, scale - 1e-3, scale, learning_rate=rate, max_iter=10, **options)
+        # ART needs a range of scales. It gets about as many steps as keyfold takes.
+        options |= {"learning_rate": rate, "max_iter": round(10_000 / len(others))}
+        attack = AdversarialPatchPyTorch(wrapped, 15, scale - 1e-3, scale, **options)
         attack.generate(others.numpy(), model(others).argmax(1).numpy())
         patched = torch.from_numpy(attack.apply_patch(images.numpy(), scale))
         return right(model, images, labels) & right(model, patched, labels)
@@ -92,13 +98,14 @@ ROWS = {
     "l1": {
         "the audit": by_audit,
         "AutoAttack": lambda model, images, labels, threat, _: survive_autoattack(model, images, labels, threat),
-        "FMN": by_attack(kf.attacks.FMN()),
-        "adv-lib PDPGD": by_minimal_peer(adv_lib.attacks.pdpgd, norm=1),
+        "AnnealedPGD": by_attack(kf.attacks.AnnealedPGD()),
+        "PDPGD at 0.1": by_minimal_peer(adv_lib.attacks.pdpgd, norm=1),
+        "PDPGD at 0.02": by_minimal_peer(adv_lib.attacks.pdpgd, norm=1, primal_lr=0.02),
     },
     "l0": {
         "FMN": by_attack(kf.attacks.FMN()),
-        "SigmaZero": by_attack(kf.attacks.SigmaZero()),
-        "adv-lib sigma-zero": by_minimal_peer(adv_lib.attacks.sigma_zero, num_steps=300),
+        "SigmaZero": by_attack(kf.attacks.SigmaZero(1000)),
+        "adv-lib sigma-zero": by_minimal_peer(adv_lib.attacks.sigma_zero),
     },
     "patch": {"a universal patch": by_universal_patch, "ART at 0.03": by_art(0.03), "ART at 0.3": by_art(0.3)},
     "spatial": {
@@ -114,7 +121,8 @@ def measure(name, options):
     title, threat, row = name.split("; ")
     model, images, labels, _ = prepare(title, options)
     count, threat = options.images * (10 if threat.startswith("patch") else 1), parse_threat(threat)
-    images, labels, others = images[:count] / 255, labels[:count], images[-1000:] / 255
+    count = min(count // (1 + (images.shape[-1] > 32)), len(images) // 2)
+    images, labels, others = images[:count] / 255, labels[:count], images[count:][-1000:] / 255
     torch.manual_seed(0)
     held, seconds = processor_time(lambda: ROWS[threat.name][row](model, images, labels, threat, others))
     return {"images": count, "left": float(held.float().mean()), "seconds": seconds}
@@ -122,13 +130,15 @@ def measure(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=50, help="a universal patch is measured on ten times as many")
+    parser.add_argument("--images", type=int, default=50, help="half as many at 96 pixels; ten times for a patch")
+    parser.add_argument("--outside", type=Path)
     parser.add_argument("--only", default="", help="a pattern that the names must hold")
     jobs.add_options(parser, "threats.jsonl")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    models = [model for model in MODELS if options.outside or model not in OUTSIDE]
     names = [
-        f"{model}; {one}; {row}" for model in MODELS for one in MODELS[model] for row in ROWS[one.partition(":")[0]]
+        f"{model}; {one}; {row}" for model in models for one in MODELS[model] for row in ROWS[one.partition(":")[0]]
     ]
     rows = jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options)
     lines = [

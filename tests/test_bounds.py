@@ -191,7 +191,7 @@ def test_a_deep_network_is_given_up_at_once(monkeypatch):
 
 
 def test_an_image_that_is_proved_and_broken_is_an_error(monkeypatch, trained, small_data):
-    monkeypatch.setattr(prover.Prover, "prove", lambda self, images, *_: torch.ones(len(images), dtype=torch.bool))
+    monkeypatch.setattr(prover.Prover, "prove", lambda _, images, labels, *__, **___: (labels >= 0, labels < 0))
     with pytest.raises(kf.KeyfoldError, match="both proved and broken"):
         kf.audit(trained("plain"), small_data, limit=20, **QUICK)
 

@@ -10,7 +10,10 @@ from torch import nn
 
 import keyfold as kf
 from keyfold import attacks
-from keyfold.attacks.run import shard_size
+from keyfold.attacks.run import run_attack, shard_size
+from keyfold.core.losses import Goal
+from keyfold.core.oracle import open_oracle
+from keyfold.core.shortcuts import Interception
 from keyfold.core.victim import Response, Victim
 
 MODEL, IMAGES = network(), pictures()
@@ -142,3 +145,21 @@ def test_many_images_go_in_bounded_shards_and_keep_their_order():
     assert max(sizes) <= shard_size(images, images.device) < 1500
     assert torch.equal(whole.success, decisions(MODEL, whole.images) != labels)
     assert torch.equal(whole.images[-9:], run("linf:0.02", "fgsm", model, images[-9:], labels[-9:]).images)
+
+
+def test_rays_ends_on_no_success_that_only_bfloat16_reports(monkeypatch):
+    model, images, threat = network(), pictures(128), kf.Linf(0.08)
+    goal, method = Goal(decisions(model, images)), kf.attacks.RayS(60)
+    # A stand-in for bfloat16 that errs far more often, and only in the attacker's favour.
+    errors = Interception({F.linear: lambda *given: flattering(F.linear(*given))})
+    monkeypatch.setattr("keyfold.core.passes.Passes.in_bfloat16", lambda *_, **__: errors)
+
+    def flattering(logits):
+        asked.append(len(logits))
+        return logits - 0.2 * F.one_hot(logits.argmax(1), 5)
+
+    asked = []
+    with open_oracle(model, images) as oracle:
+        result = run_attack(oracle.with_rough_labels(), images, goal, threat, method, 0)
+    assert asked and 10 < result.success.sum() < 118
+    assert (result.queries[~result.success] == 60).all()

@@ -1,5 +1,6 @@
 """The attacks. Each holds settings only; `keyfold.attack` runs one against a model."""
 
+from keyfold.attacks.annealed import AnnealedPGD
 from keyfold.attacks.apgd import APGD
 from keyfold.attacks.base import Attack
 from keyfold.attacks.carlini_wagner import CarliniWagner
@@ -22,6 +23,7 @@ __all__ = [
     "FMN",
     "IFGSM",
     "PGD",
+    "AnnealedPGD",
     "Attack",
     "CarliniWagner",
     "DeepFool",

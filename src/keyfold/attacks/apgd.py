@@ -8,7 +8,7 @@ from torch import Tensor
 
 from keyfold.attacks.base import GradientSteps
 from keyfold.attacks.giving_up import Patience, Progress
-from keyfold.core.losses import LOSSES, Goal, LossName, lead
+from keyfold.core.losses import Goal, LossName, aimed_loss
 from keyfold.core.search import Search, TargetedState
 from keyfold.support.images import per_image
 
@@ -58,8 +58,7 @@ class APGD(GradientSteps):
 
     def _climb(self, search: Search, state: _APGDState) -> None:
         threat, checkpoints, patience = search.threat, self._checkpoints(), _PATIENCE if self.give_up else None
-        untargeted = self.loss != "ce" and search.goal.targets is None
-        loss = lead if untargeted and self.loss == "margin" else LOSSES[self.loss]
+        loss = aimed_loss(self.loss, search.goal)
         state.step_size, state.rises = search.full(2 * threat.radius), search.full(0)
         state.loss = state.best_loss = state.checked_loss = search.full(-math.inf)
         state.best_gradient, state.halved = torch.zeros_like(state.point), search.full(0).bool()

@@ -50,6 +50,9 @@ class Attack(ABC):
     targeted: ClassVar[bool] = True
     """Whether it can aim at a chosen class."""
 
+    takes_rough_labels: ClassVar[bool] = False
+    """Whether it stays as strong if labels very near the boundary are wrong, so that bfloat16 may answer it."""
+
     starts_clean: ClassVar[bool] = False
     """Whether its first pass is on the clean image, so that no separate pass need check that image."""
 

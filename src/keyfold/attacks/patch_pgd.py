@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from keyfold.attacks.base import Attack
-from keyfold.core.losses import LOSSES, Goal, LossName, lead
+from keyfold.core.losses import Goal, LossName, aimed_loss
 from keyfold.core.search import Search, State
-from keyfold.support.images import per_image
+from keyfold.support.images import offsets_from, per_image
 from keyfold.threats import Patch
 from keyfold.threats.norm import TINY
 
@@ -86,8 +86,7 @@ class PatchPGD(Attack):
 
     def _climb(self, search: Search, state: _PatchState, patch: Patch, steps: int, first_step: float) -> bool:
         """Take `steps` at `state.corner`, and tell whether any image remains."""
-        untargeted = search.goal.targets is None
-        loss = lead if untargeted and self.loss == "margin" else LOSSES[self.loss]
+        loss = aimed_loss(self.loss, search.goal)
         state.heading = torch.zeros_like(state.point)
         for step in range(steps):
             aim = search.goal if self.loss == "ce" else Goal(search.goal.labels, state.target)
@@ -111,6 +110,5 @@ class PatchPGD(Attack):
 
 def _overlap(places: Tensor, corner: Tensor, side: int) -> Tensor:
     """Return, for each of N×H×W `places`, the share of its patch that the patch at `corner` also covers."""
-    gaps = (torch.arange(places.shape[1 + axis], device=corner.device) - corner[:, axis, None] for axis in (0, 1))
-    down, across = ((1 - gap.abs() / side).clamp_min(0) for gap in gaps)
-    return down[:, :, None] * across[:, None, :]
+    down, across = ((1 - gap.abs() / side).clamp_min(0) for gap in offsets_from(corner, places.shape[1:]))
+    return (down * across)[:, 0]

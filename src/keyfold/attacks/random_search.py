@@ -12,7 +12,7 @@ from keyfold.attacks.base import Attack
 from keyfold.attacks.giving_up import Patience, Progress
 from keyfold.core.oracle import Access
 from keyfold.core.search import Search
-from keyfold.support.images import per_image
+from keyfold.support.images import in_square, offsets_from, per_image
 from keyfold.threats import Patch
 from keyfold.threats.norm import l2_size, unit
 
@@ -68,14 +68,8 @@ def _signs(search: Search, *shape: int) -> Tensor:
 def _window(search: Search, side: int) -> tuple[Tensor, Tensor]:
     """Place a square on each image. Return every row's and column's offset into it: N×1×H×1 and N×1×1×W."""
     count, _, height, width = search.origin.shape
-    down = torch.arange(height, device=search.origin.device) - search.randint(height - side + 1, count, 1)
-    across = torch.arange(width, device=search.origin.device) - search.randint(width - side + 1, count, 1)
-    return down[:, None, :, None], across[:, None, None, :]
-
-
-def _covers(window: tuple[Tensor, Tensor], side: int) -> Tensor:
-    down, across = ((offset >= 0) & (offset < side) for offset in window)
-    return torch.logical_and(down, across)
+    corner = torch.cat([search.randint(length - side + 1, count, 1) for length in (height, width)], 1)
+    return offsets_from(corner, (height, width))
 
 
 def _bumps(search: Search, window: tuple[Tensor, Tensor], side: int) -> Tensor:
@@ -117,7 +111,7 @@ class Square(_RandomSearch):
         least, shrink = (1, 2.0) if search.norm.is_box else (3, 1.75)
         side = min(height, width, max(least, round(math.sqrt(0.8 / shrink**halvings * height * width))))
         window, signs = _window(search, side), _signs(search, count, channels, 1, 1)
-        inside = _covers(window, side)
+        inside = in_square(window, side)
         if search.norm.is_box:
             colour = search.norm.radius * signs
             # A square that changes nothing would waste a query, so it takes the opposite colour.
@@ -126,7 +120,7 @@ class Square(_RandomSearch):
         # In L2 the square gains about half the squared length of a second square, and what clipping had wasted.
         choice = self._render(search, choice) - search.origin
         held = choice * inside
-        rest = (choice - held) * (1 - 0.3 * _covers(_window(search, side), side))
+        rest = (choice - held) * (1 - 0.3 * in_square(_window(search, side), side))
         before = _channel_lengths(choice).square()
         spare = (search.norm.radius**2 - before.sum(1, keepdim=True)) / channels
         mass = (before - _channel_lengths(rest).square() + spare).clamp_min(0)
@@ -223,7 +217,7 @@ class PatchRS(SparseRS):
         places = self._places(search, corner.minimum(corner.new_tensor([height, width]) - side))
         brush = max(1, round(side * math.sqrt(0.6 / 1.6**halvings)))
         offsets = torch.arange(side, device=choice.device) - search.randint(side - brush + 1, len(search), 2, 1)
-        inside = _covers((offsets[:, 0, :, None], offsets[:, 1, None, :]), brush).flatten(1)[..., None]
+        inside = in_square((offsets[:, 0, :, None], offsets[:, 1, None, :]), brush).flatten(1)[..., None]
         colours, colour = choice[..., 1:], self._colour(search)
         same = ((colours == colour) | ~inside).flatten(1).all(1)
         painted = torch.where(inside, torch.where(per_image(same, colour), 1 - colour, colour), colours)

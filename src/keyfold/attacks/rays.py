@@ -36,6 +36,7 @@ class RayS(Attack):
     norms = ("linf",)
     minimal = True
     targeted = False
+    takes_rough_labels = True
     access = Access.LABELS
 
     def run(self, search: Search) -> None:

@@ -54,6 +54,8 @@ class Affine:
     magnitude: Callable[..., Tensor] | None
     examples: Callable[[], list[Tensor]]
     """Makes zeros for each input."""
+    transpose: Callable[[Tensor], tuple[Tensor, ...]] | None = None
+    """The linear part's transpose, on a batch, where that is faster than what autograd derives."""
 
     def interval(self, *boxes: Box) -> Box:
         """Return the box of the outputs."""
@@ -72,7 +74,7 @@ class Affine:
     @cached_property
     def _linearised(self) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
         offset, transposed = torch.func.vjp(self.function, *self.examples())[:2]
-        return offset, torch.vmap(transposed)
+        return offset, self.transpose or torch.vmap(transposed)
 
     @property
     def offset(self) -> Tensor:

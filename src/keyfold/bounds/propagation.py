@@ -17,7 +17,7 @@ from keyfold.bounds.tracing import Step
 from keyfold.core.bpda import Forward
 from keyfold.threats import Norm
 
-_WEIGHTS_AT_ONCE = 1 << 21  # The most weights on any layer in one backward pass.
+_WEIGHTS_AT_ONCE = 1 << 20  # The most weights on any layer in one backward pass.
 _MOST_WORK = 1 << 27  # A layer keeps its interval bounds if its loose neurons times the neurons before it exceed this.
 _FIRST_STEP, _STEP_DECAY, _MOMENTUM = 0.4, 0.85, 0.6  # Of the ascent on the slopes.
 _LOWER_LINE_LOSS = 0.2  # What a ReLU's lower line is taken to lose, as a share of what its upper line would.
@@ -150,22 +150,26 @@ class Bounds:
         for number, step in self._steps.items():
             if isinstance(step.layer, Nonlinear):
                 if not exact:
-                    self._tighten_step(step.inputs[0], step.layer.loose(self.boxes[step.inputs[0]]), ascent)
+                    self._tighten_step(step.inputs[0], step.layer, ascent)
                 exact = False
             self._advance(number)
 
-    def _tighten_step(self, number: int, loose: Tensor, ascent: int) -> None:
-        count, widths = int(loose.sum(1).max()), [self._width(one) for one in range(self._root, number + 1)]
-        if not count or count * sum(widths) > _MOST_WORK:
-            return
+    def _tighten_step(self, number: int, user: Nonlinear, ascent: int) -> None:
+        """Move each loose neuron's end that is nearer to 0. If that leaves it loose, move its other end too."""
         shape, (lower, upper) = self.boxes[number].lower.shape, (end.flatten(1).clone() for end in self.boxes[number])
-        size = max(1, _WEIGHTS_AT_ONCE // (2 * len(self) * max(widths)))
-        for neurons in loose.float().topk(count).indices.split(size, 1):
-            units = lower.new_zeros(*neurons.shape, widths[-1]).scatter_(2, neurons[..., None], 1)
-            least, negated = self._lowest(number, torch.cat([units, -units], 1), ascent).chunk(2, 1)
-            lower.scatter_(1, neurons, least.fmax(lower.gather(1, neurons)))
-            upper.scatter_(1, neurons, (-negated).fmin(upper.gather(1, neurons)))
-        self.boxes[number] = Box(lower.view(shape), upper.view(shape))
+        widths, nearer = [self._width(one) for one in range(self._root, number + 1)], lower + upper > 0
+        size = max(1, _WEIGHTS_AT_ONCE // (len(self) * max(widths)))
+        for raising in (nearer, ~nearer):
+            loose = user.loose(self.boxes[number])
+            if not (count := int(loose.sum(1).max())) or count * sum(widths) > _MOST_WORK:
+                return
+            for neurons in loose.float().topk(count).indices.split(size, 1):
+                up = raising.gather(1, neurons)
+                units = lower.new_zeros(*neurons.shape, widths[-1])
+                least = self._lowest(number, units.scatter_(2, neurons[..., None], 2.0 * up[..., None] - 1), ascent)
+                lower.scatter_(1, neurons, least.where(up, -math.inf).fmax(lower.gather(1, neurons)))
+                upper.scatter_(1, neurons, (-least).where(~up, math.inf).fmin(upper.gather(1, neurons)))
+            self.boxes[number] = Box(lower.view(shape).clone(), upper.view(shape).clone())
 
     def _lowest(self, number: int, weights: Tensor, ascent: int, choices: Choices | None = None) -> Tensor:
         """Return B×R lower bounds on B×R×S `weights` times the outputs of a step. `choices` are improved in place."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from enum import IntEnum
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from keyfold.core.oracle import Oracle
 from keyfold.core.shortcuts import SAME, agrees
 from keyfold.support.errors import Unprovable
 from keyfold.threats import Norm, Threat
-from keyfold.threats.norm import TINY
 
 # A network with more neurons gets interval bounds alone. CROWN's cost grows with their square.
 _MOST_NEURONS = 60_000
@@ -25,6 +25,17 @@ _ASCENT = 10  # Steps on the slopes.
 # Slopes are optimised for an image whose bound misses by less than this share of its distance from the clean margin.
 _CLOSE = 0.35
 _VERY_CLOSE, _MOST_CASES = 0.2, 300  # Likewise for branching, and the most cases that it bounds.
+
+
+class _Verdict(IntEnum):
+    OPEN, WORTH_BRANCHING, PROVED = range(3)
+
+
+class Proofs(NamedTuple):
+    """Marks on N images: those that are proved, and those that branching might prove if it were allowed."""
+
+    proved: Tensor
+    worth_branching: Tensor
 
 
 @contextmanager
@@ -81,39 +92,38 @@ class Prover:
         """How many images to give `prove` at once."""
         return max(1, min(256, _NEURONS_AT_ONCE // self._neurons))
 
-    def prove(self, images: Tensor, labels: Tensor, worthwhile: Tensor) -> Tensor:
-        """Mark the images that keep their label under every threat. Only `worthwhile` ones get the costly bounds."""
-        proved = torch.ones_like(worthwhile)
+    def prove(self, images: Tensor, labels: Tensor, worthwhile: Tensor, *, branching: bool = True) -> Proofs:
+        """Bound the images under every threat. Only `worthwhile` ones get more than interval bounds."""
+        verdicts = torch.full_like(labels, _Verdict.PROVED)
         with _ieee_float32():
             clean = Goal(labels).margin(self._logits(images))
+            verdicts[~(clean > 0)] = _Verdict.OPEN
             for threat in self._threats:
-                rows = (proved & (clean > 0)).nonzero()[:, 0]
-                proved = torch.zeros_like(proved)
-                if len(rows):
-                    bounds = self._bounds(images[rows], threat)
-                    proved[rows] = self._margins(bounds, labels[rows], clean[rows], worthwhile[rows]) > 0
-        return proved
+                if len(rows := verdicts.nonzero()[:, 0]):
+                    bounds, own = self._bounds(images[rows], threat), labels[rows]
+                    for at in (_least(bounds.margins(own, deep=False), own) <= 0).nonzero()[:, 0].tolist():
+                        row, one, found = rows[at], slice(at, at + 1), _Verdict.OPEN
+                        if worthwhile[row] and self._neurons <= _MOST_NEURONS:
+                            found = _closer(bounds.take(one), own[one], float(clean[row]), branching=branching)
+                        verdicts[row] = min(found, int(verdicts[row]))
+        return Proofs(verdicts == _Verdict.PROVED, verdicts == _Verdict.WORTH_BRANCHING)
 
-    def _margins(self, bounds: Bounds, labels: Tensor, clean: Tensor, worthwhile: Tensor) -> Tensor:
-        """Return a lower bound on each image's margin. One that only branching proves counts as just above 0."""
-        margins = _least(bounds.margins(labels, deep=False), labels)
-        left = ((margins <= 0) & worthwhile).nonzero()[:, 0] if self._neurons <= _MOST_NEURONS else margins[:0]
-        for row in left.tolist():
-            rows = slice(row, row + 1)
-            margins[row] = self._closer(bounds.take(rows), labels[rows], float(clean[row]))
-        return margins
 
-    def _closer(self, bounds: Bounds, label: Tensor, clean: float) -> float:
-        """Bound one image by CROWN, then with optimised slopes, then by branching, for as long as it comes close."""
-        bounds.tighten()
-        for ascent, close in ((0, _CLOSE), (_ASCENT, _VERY_CLOSE)):
-            margins = bounds.margins(label, ascent=ascent)
-            least = float(_least(margins, label))
-            if least > 0 or not -least < close * (clean - least):
-                return least
-        bounds.tighten(_ASCENT // 2)
-        classes = (~(margins[0] > 0)).index_fill(0, label, False).nonzero()[:, 0]
-        return TINY if bounds.branch(label, classes, _ASCENT // 2, _MOST_CASES) else least
+def _closer(bounds: Bounds, label: Tensor, clean: float, *, branching: bool) -> _Verdict:
+    """Bound one image by CROWN, then with optimised slopes, then by branching, for as long as it comes close."""
+    bounds.tighten()
+    for ascent, close in ((0, _CLOSE), (_ASCENT, _VERY_CLOSE)):
+        margins = bounds.margins(label, ascent=ascent)
+        least = float(_least(margins, label))
+        if least > 0:
+            return _Verdict.PROVED
+        if not -least < close * (clean - least):
+            return _Verdict.OPEN
+    if not branching:
+        return _Verdict.WORTH_BRANCHING
+    bounds.tighten(_ASCENT // 2)
+    classes = (~(margins[0] > 0)).index_fill(0, label, False).nonzero()[:, 0]
+    return _Verdict.PROVED if bounds.branch(label, classes, _ASCENT // 2, _MOST_CASES) else _Verdict.OPEN
 
 
 def _least(margins: Tensor, labels: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_map
 
 from keyfold.bounds.layers import Activation, Affine, MaxPool, Nonlinear, Rectifier
 from keyfold.core.bpda import Forward
+from keyfold.core.convolution import TiledTranspose
 from keyfold.core.dispatch import operator_name
-from keyfold.support.errors import Unprovable
+from keyfold.support.errors import Unprovable, first_line
 
 _SAME = {"alias", "clone", "detach", "to_copy", "lift_fresh_copy"}
 _RESHAPES = {"view", "unsafe_view", "squeeze", "unsqueeze"}
@@ -69,7 +70,7 @@ class Traced:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 self._module = trace(sample[:1].clone())
         except Exception as error:  # The model's own code may raise anything when it is given a fake tensor.
-            cause = str(error).strip().partition("\n")[0][:120]
+            cause = first_line(error)
             raise Unprovable(f"it cannot be traced ({type(error).__name__}: {cause})") from None
         self._module.graph.eliminate_dead_code()
         self._device = sample.device
@@ -129,12 +130,23 @@ class Traced:
         layer: Affine | Nonlinear | None = _nonlinear(name, bound(node.target), args, kwargs, shape, self._device)  # type: ignore[arg-type]
         if not layer and (forms := _affine(name, node.target, varying, args, kwargs, shape)):
             examples = partial(tree_map, self._zeros, variables)
-            layer = Affine(bound(forms[0]), forms[1] and bound(forms[1]), examples)
+            transpose = _fast_transpose(*args) if name == "convolution" else None
+            layer = Affine(bound(forms[0]), forms[1] and bound(forms[1]), examples, transpose)
         if not layer:
             raise Unprovable(f"keyfold has no bounds for its operation {name}")
         per_value = len(variables) == 1 and name not in _AVERAGES | {"convolution", "addmm", "mm"}
         steps.append(Step(layer, tuple(one.number for one in variables), per_value and isinstance(layer, Affine)))
         return _Variable(len(steps), shape)
+
+
+def _fast_transpose(maps: _Variable, weight: Tensor, *settings: Any) -> Callable[[Tensor], tuple[Tensor]] | None:
+    """Take a convolution's arguments. Most of CROWN's time goes on the backward pass of those that read pixels."""
+    _, stride, padding, dilation, transposed, _, groups = settings
+    ordinary = len(maps.shape) == 4 and len(stride) == len(padding) == 2 and set(dilation) == {1} and groups == 1
+    if transposed or not (ordinary and TiledTranspose.pays(weight, stride)):
+        return None
+    transpose = TiledTranspose(weight, stride[0], padding, torch.contiguous_format)
+    return lambda outputs: (transpose(outputs.flatten(0, 1), maps.shape[2:]),)
 
 
 def _name(node: fx.Node) -> str:

@@ -1,11 +1,12 @@
 """Convolutions with fixed weights, faster than a CPU library's own in float32.
 
-Wide 3×3 layers use Winograd's F(4, 3) (Lavin and Gray, 2016), which needs a quarter of the multiplications. The backward
-pass of a layer that reads pixels has too few output channels to fill the processor's vectors, so it yields whole tiles.
+Wide 3×3 layers use Winograd's F(4, 3) (Lavin and Gray, 2016), which needs a quarter of the multiplications. The
+backward pass of a layer that reads pixels has too few channels to fill the processor's vectors, so it yields tiles.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +17,11 @@ Pair = tuple[int, int]
 
 _TILE, _WINDOW = 4, 6  # The side of Winograd's output tile, and of the input that it needs.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # With these interpolation points the error is about 1e-6 of the output.
-# With fewer channels, moving the tiles costs more than is saved. With more, or with few tiles, reading the weights does.
+# With fewer channels, moving the tiles costs more than is saved. With more, or few tiles, reading the weights does.
 _FEWEST_CHANNELS, _MOST_CHANNELS = 64, 256
 _FEWEST_TILES, _FEWEST_IN_A_BATCH = 4, 16
 _TILE_VALUES = 1 << 17  # So many values of tiles are worked on at once, to stay in the cache.
-_MOST_COLOURS = 3
+_MOST_CHANNELS_TO_TILE, _FULL_TILE = 8, 12  # A tile should have at least so many values, to fill the vectors.
 
 
 @functools.cache
@@ -69,6 +70,51 @@ def _transformed(weight: Tensor) -> Tensor:
     return (_transforms()[1] @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(-1, weight.shape[1], len(weight))
 
 
+class TiledTranspose:
+    """The backward pass of a convolution, as a forward one that yields square tiles. It is fastest on this `layout`."""
+
+    def __init__(self, weight: Tensor, stride: int, padding: Sequence[int], layout: torch.memory_format) -> None:
+        self._weight, self._stride, self._padding, self._layout = weight, stride, padding, layout
+        self._side = stride if weight.shape[1] * stride**2 >= _FULL_TILE else 4 // stride * stride
+        self._places: dict[object, Tensor] = {}
+
+    @staticmethod
+    def pays(weight: Tensor, stride: Sequence[int]) -> bool:
+        """Tell whether it is faster than PyTorch's own backward pass."""
+        narrow = weight.shape[1] <= (_MOST_CHANNELS_TO_TILE if stride[0] > 1 else 1)
+        return weight.is_cpu and stride[0] == stride[1] and narrow and len(weight) > weight.shape[1]
+
+    @functools.cached_property
+    def _kernels(self) -> tuple[Tensor, list[int]]:
+        """The weights that map a gradient to tiles, and the padding that they assume in front."""
+        weights, side, stride, leads = self._weight, self._side, self._stride, []
+        for length, pad in zip(self._weight.shape[2:], self._padding, strict=True):
+            offsets = torch.arange(-((length - 1 - pad) // stride), (side - 1 + pad) // stride + 1, device="cpu")
+            taps = torch.arange(side, device="cpu")[:, None] + pad - stride * offsets
+            picks = (taps[..., None] == torch.arange(length, device="cpu")).float()
+            weights = torch.tensordot(weights, picks, ([2], [2]))
+            leads.append(-int(offsets[0]))
+        return weights.permute(1, 2, 4, 0, 3, 5).flatten(0, 2).clone(memory_format=self._layout), leads
+
+    def __call__(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
+        """Return the gradient of the N×C×H×W input, whose `size` is H×W, from that of the output."""
+        (kernels, leads), side, step = self._kernels, self._side, self._side // self._stride
+        # Padding is the same on both ends, so whole tiles are added in front until the far end is covered too.
+        added, padding = [], []
+        for length, given, taps, lead in zip(size, gradient.shape[2:], kernels.shape[2:], leads, strict=True):
+            missing = (math.ceil(length / side) - 1) * step + taps - given - 2 * lead
+            added.append(max(0, math.ceil(missing / step), math.ceil(-lead / step)))
+            padding.append(lead + step * added[-1])
+        tiles = F.conv2d(gradient, kernels, None, step, padding).contiguous(memory_format=self._layout)
+        count = tiles[0].numel()
+        if (name := tuple(size)) not in self._places:
+            numbers = torch.arange(count, device="cpu").as_strided(tiles.shape[1:], tiles.stride()[1:])
+            pixels = F.pixel_shuffle(numbers, side).narrow(1, side * added[0], size[0])
+            self._places[name] = pixels.narrow(2, side * added[1], size[1]).flatten()
+        rows = tiles.as_strided((len(tiles), count), (count, 1))
+        return rows.index_select(1, self._places[name]).view(len(tiles), -1, *size)
+
+
 class _Linear(torch.autograd.Function):
     """Applies an affine map that comes with its own transpose."""
 
@@ -90,16 +136,15 @@ class FixedConvolution:
         self.weight, self.bias, self.stride, self.padding = weight, bias, stride, padding
         plain = weight.shape[2:] == (3, 3) and stride == padding == (1, 1)
         self._wide = plain and all(_FEWEST_CHANNELS <= count <= _MOST_CHANNELS for count in weight.shape[:2])
-        colours, square = weight.shape[1], stride[0] == stride[1]
-        self._reads_pixels = square and colours <= _MOST_COLOURS < len(weight) and (stride[0] > 1 or colours == 1)
+        self._by_tiles = TiledTranspose(weight, stride[0], padding, torch.channels_last)
 
     def __call__(self, maps: Tensor) -> Tensor:
         """Return the convolution of N×C×H×W `maps`."""
         apply: Any = _Linear.apply
         if self._wide and self._fills_tiles(maps):
             return apply(maps, self._by_winograd, self._back_by_winograd)  # type: ignore[no-any-return]
-        if self._reads_pixels and maps.requires_grad:
-            return apply(maps, self._directly, self._back_by_tiles)  # type: ignore[no-any-return]
+        if maps.requires_grad and TiledTranspose.pays(self.weight, self.stride):
+            return apply(maps, self._directly, self._by_tiles)  # type: ignore[no-any-return]
         return self._directly(maps)
 
     def _fills_tiles(self, maps: Tensor) -> bool:
@@ -125,29 +170,3 @@ class FixedConvolution:
 
     def _back_by_winograd(self, gradient: Tensor, size: Pair) -> Tensor:
         return _winograd(gradient, self._back_kernels)
-
-    @functools.cached_property
-    def _tile_weights(self) -> tuple[Tensor, int, list[int]]:
-        """The weights that map a gradient to tiles of the input's, the tiles' side, and the padding they assume."""
-        stride = self.stride[0]
-        side = stride if self.weight.shape[1] * stride**2 >= 12 else 4 // stride * stride
-        weights, lead = self.weight, []
-        for axis, pad in zip((2, 3), self.padding, strict=True):
-            length = self.weight.shape[axis]
-            offsets = torch.arange(-((length - 1 - pad) // stride), (side - 1 + pad) // stride + 1, device="cpu")
-            taps = torch.arange(side, device="cpu")[:, None] + pad - stride * offsets
-            picks = (taps[..., None] == torch.arange(length, device="cpu")).float()
-            weights, lead = torch.tensordot(weights, picks, ([2], [2])), [*lead, -int(offsets[0])]
-        tiled = weights.permute(1, 2, 4, 0, 3, 5).flatten(0, 2)
-        return tiled.contiguous(memory_format=torch.channels_last), side, lead
-
-    def _back_by_tiles(self, gradient: Tensor, size: Pair) -> Tensor:
-        weights, side, lead = self._tile_weights
-        step = side // self.stride[0]
-        # Padding is the same on both ends, so whole tiles are added in front until the far end is covered too.
-        shapes = zip(size, gradient.shape[2:], weights.shape[2:], lead, strict=True)
-        short = [(-(-whole // side) - 1) * step + taps - have - 2 * first for whole, have, taps, first in shapes]
-        extra = [max(0, -(-missing // step), -(first // step)) for missing, first in zip(short, lead, strict=True)]
-        padding = [first + step * more for first, more in zip(lead, extra, strict=True)]
-        pixels = F.pixel_shuffle(F.conv2d(gradient, weights, None, step, padding), side)
-        return pixels.narrow(2, side * extra[0], size[0]).narrow(3, side * extra[1], size[1])

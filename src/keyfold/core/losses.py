@@ -92,3 +92,8 @@ def dlr(logits: Tensor, goal: Goal) -> Tensor:
 
 LossName = Literal["ce", "margin", "dlr"]
 LOSSES: dict[str, Loss] = {"ce": log_odds, "margin": margin, "dlr": dlr}
+
+
+def aimed_loss(name: LossName, goal: Goal) -> Loss:
+    """Return the loss of an attack that aims at classes in turn. If any wrong class will do, a lead is enough."""
+    return lead if name == "margin" and goal.targets is None else LOSSES[name]

@@ -67,6 +67,7 @@ class Oracle:
         self.classes, self.randomised = self.traits.classes, self.traits.randomised
         self.passes, self.eot_samples = Passes(device, randomised=self.randomised), 1
         self._bfloat16: Shortcuts | None = None
+        self._bfloat16_labels: Shortcuts | None = None
 
     @property
     def granted_path(self) -> GradientPath:
@@ -112,23 +113,37 @@ class Oracle:
         other.access = min(access, self.access)
         return other
 
+    def with_rough_labels(self) -> "Oracle":
+        """Return an oracle of labels alone, whose `rough` answers come from bfloat16 if that is fast and accurate."""
+        other = self.limited(Access.LABELS)
+        if self.shows_scores and not self.randomised:
+            scores: Any = lambda images: self.victim.respond(images).scores  # noqa: E731
+            other._bfloat16_labels = self.passes.in_bfloat16(scores, backward=False)
+        return other
+
+    def answers_roughly(self, count: int) -> bool:
+        """Tell whether a `rough` answer on `count` images may differ from the model's own near a boundary."""
+        return self._bfloat16_labels is not None and count >= self.passes.compute_bound
+
     @torch.no_grad()
-    def respond(self, images: Tensor, *, plain: bool = False) -> Response:
+    def respond(self, images: Tensor, *, plain: bool = False, rough: bool = False) -> Response:
         """Return the real decision on N images, and the scores as logits if the attacker may see them.
 
         `plain` takes no shortcut: the model runs exactly as its owner would run it.
         """
         labels, scores = [], []
+        reduced = self._bfloat16_labels if rough and self.answers_roughly(len(images)) else None
+        name, work = ("respond", reduced), partial(self._respond, reduced)
         for rows, size in self.passes.batches(len(images)):
             piece = images[rows]
-            decided, scored = self.victim.respond(piece) if plain else self.passes.run("respond", self._respond, piece)
+            decided, scored = self.victim.respond(piece) if plain else self.passes.run(name, work, piece)
             labels.append(decided[:size])
             if scored is not None and self.access >= Access.SCORES:
                 scores.append(scored[:size])
         return Response(torch.cat(labels), torch.cat(scores) if scores else None)
 
-    def _respond(self, images: Tensor) -> Any:
-        with self.passes.exact_for(len(images)):
+    def _respond(self, reduced: Shortcuts | None, images: Tensor) -> Any:
+        with reduced or self.passes.exact_for(len(images)):
             return self.victim.respond(images)
 
     def hit_rate(self, images: Tensor, goal: Goal, draws: int = VERDICT_DRAWS, *, plain: bool = False) -> Tensor:

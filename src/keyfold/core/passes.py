@@ -68,14 +68,14 @@ class Passes:
         """Return `exact`, unless a pass of `count` images is too small to repay intercepting its calls."""
         return self.exact if count >= self.compute_bound or self.device.type != "cpu" else nullcontext()
 
-    def in_bfloat16(self, logits: Forward) -> Shortcuts | None:
+    def in_bfloat16(self, logits: Forward, *, backward: bool = True) -> Shortcuts | None:
         """Return shortcuts that also use bfloat16, if the hardware has it and `logits` stay close."""
         if not (isinstance(self.exact, Shortcuts) and has_fast_bfloat16(self.device)):
             return None
         with torch.no_grad(), self.same_randomness():
             expected = logits(self.sample)
         mode = Shortcuts(self.exact.norms, reduced=True)
-        return mode if self._matches(logits, mode, expected, _BFLOAT16_TOLERANCE, backward=True) else None
+        return mode if self._matches(logits, mode, expected, _BFLOAT16_TOLERANCE, backward=backward) else None
 
     def _matches(
         self, forward: Forward, mode: Shortcuts, expected: Tensor, tolerance: float, *, backward: bool

@@ -20,7 +20,7 @@ from keyfold.core.logits import Outputs, are_probabilities, could_be_squashed, f
 from keyfold.core.losses import Goal, log_odds
 from keyfold.core.shortcuts import SAME, agrees
 from keyfold.core.victim import Victim
-from keyfold.support.errors import KeyfoldError, ModelError
+from keyfold.support.errors import KeyfoldError, ModelError, first_line
 from keyfold.support.images import shape_text
 from keyfold.support.seeds import fork_rng, generator_for
 
@@ -68,7 +68,7 @@ def blaming_the_model(sample: Tensor) -> Iterator[None]:
     except (KeyfoldError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise ModelError(f"the model fails on images of {shape_text(sample.shape[1:])}: {cause}") from error
 
 

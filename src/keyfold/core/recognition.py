@@ -29,7 +29,7 @@ _probed: WeakKeyDictionary[nn.Module, dict[object, Probed]] = WeakKeyDictionary(
 
 
 class Recognition:
-    """Holds in `known` what an earlier call with the same `options` found out about the `victim`'s model, if any did."""
+    """Holds in `known` what an earlier call with the same `options` found out about the model, if any did."""
 
     def __init__(self, victim: Adapter, sample: Tensor, options: object) -> None:
         self.survey, self.known = Survey(), None

@@ -240,8 +240,13 @@ class Search:
     def _judge(self, points: Tensor, rows: Tensor) -> Answer:
         """Ask the real model about `points`, which belong to the active images `rows`."""
         images = points if isinstance(self.threat, Norm) else self.images_at(self.origin[rows], points)
-        (labels, scores), goal = self.oracle.respond(images), self.goal[rows]
+        (labels, scores), goal = self.oracle.respond(images, rough=True), self.goal[rows]
         fooled = goal.met(labels)
+        if self.oracle.answers_roughly(len(images)):
+            # A success beyond the budget only steers the search. One within it would end it, so it is checked.
+            final = fooled & self.threat.allows(self.threat.distance(self.origin[rows], points))
+            if final.any():
+                fooled[final] = goal[final].met(self.oracle.respond(images[final]).labels)
         if scores is None:
             return Answer(fooled, (~fooled).float())
         margin = goal.margin(scores).nan_to_num(math.inf) + self.confidence

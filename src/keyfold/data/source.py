@@ -13,7 +13,7 @@ from torch import Tensor
 
 from keyfold.data.storage import Ints
 from keyfold.imaging.pixels import Item
-from keyfold.support.errors import DataError, KeyfoldError
+from keyfold.support.errors import DataError, KeyfoldError, first_line
 
 MAX_DEFLATE_RATIO = 1032  # No gzip or zip stream unpacks to more than this many times its size.
 TRAIN, VAL, TEST = range(3)
@@ -113,7 +113,7 @@ def reading(path: Path, kind: str, failure: type[KeyfoldError] = DataError) -> I
     except KeyfoldError:
         raise
     except Exception as error:  # Archives, pickles and Parquet each fail in many ways.
-        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200] or "it is damaged"
+        reason = getattr(error, "strerror", None) or first_line(error) or "it is damaged"
         with suppress(OSError), path.open("rb") as file:
             start = file.read(256).lstrip()
             if start.startswith(b"<"):

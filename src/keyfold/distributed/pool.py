@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from keyfold import __version__
 from keyfold.distributed.serialisation import CheckpointServer, pack, unpack
-from keyfold.support.errors import KeyfoldError, SettingError
+from keyfold.support.errors import KeyfoldError, SettingError, first_line
 from keyfold.support.progress import note, show_progress
 
 _RETRIES = 3  # How often a job is started again after its worker dies.
@@ -83,7 +83,7 @@ def _result_of(finished: Any) -> Any:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if not isinstance(cause, RayError | ImportError):
             raise
-        reason = str(cause).strip().partition("\n")[0]
+        reason = first_line(cause)
         raise KeyfoldError(f"the cluster could not finish a job: {reason}") from None
     if notes.strip():
         note(notes.strip())

@@ -86,7 +86,8 @@ def query(shard: AuditShard, attacker: str, earlier: Earlier) -> None:
     method = suite.score_attack(shard.effort.queries) if scores and suite.score_attack else suite.label_attack
     assert method is not None
     start, name = (shard.results["transfer"].examples, "from transfer") if attacker == "without_key" else (None, "")
-    paths = {name: shard.oracle.limited(Access.SCORES if scores else Access.LABELS)}
+    oracle = shard.oracle.limited(Access.SCORES if scores else Access.LABELS)
+    paths = {name: oracle.with_rough_labels() if shard.effort.shortcuts and method.takes_rough_labels else oracle}
     # What label queries broke counts for score queries too, but is tried again to learn at what cost.
     robust = shard.still_robust(attacker)
     if attacker == "without_key":

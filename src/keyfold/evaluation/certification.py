@@ -37,17 +37,29 @@ class Certification:
         return open_oracle(self._config.model, self._test.images, tune=False, traits=self._config.traits)
 
     def run(self, right: Tensor, broken: Tensor, deadline: float) -> None:
-        """Prove the images that the model gets `right`, until the `deadline`. Those that are `broken` get less work."""
-        count, size = len(self._test), self._prover.batch
-        worthwhile = ~broken | (broken.cumsum(0) % _CROSS_CHECKED == 1)
-        proved = torch.zeros(count, dtype=torch.bool)
-        with self._oracle() as oracle, progress("Proving", count) as advance:
-            while self.tried < count and (not self.tried or time.monotonic() < deadline):
-                rows = slice(self.tried, self.tried + size)
+        """Prove the images that the model gets `right`, until the `deadline`. Those that are `broken` get less work.
+
+        Branching costs the most, so it waits until every image has had the other bounds.
+        """
+        count, worthwhile = len(self._test), ~broken | (broken.cumsum(0) % _CROSS_CHECKED == 1)
+        proved, close = torch.zeros(2, count, dtype=torch.bool)
+        with self._oracle() as oracle:
+
+            def prove(rows: Tensor, *, branching: bool) -> None:
                 images, labels, wanted = (part.to(oracle.device) for part in (*self._test[rows], worthwhile[rows]))
-                proved[rows] = self._prover.prove(to_float(images), labels, wanted).cpu() & right[rows]
-                self.tried += len(labels)
-                advance(len(labels))
+                found = self._prover.prove(to_float(images), labels, wanted, branching=branching)
+                proved[rows], close[rows] = (marks.cpu() & right[rows] for marks in found)
+                advance(len(rows))
+
+            with progress("Proving", count) as advance:
+                for rows in torch.arange(count).split(self._prover.batch):
+                    if not self.tried or time.monotonic() < deadline:
+                        prove(rows, branching=False)
+                        self.tried += len(rows)
+            with progress("Branching", int(close.sum())) as advance:
+                for row in close.nonzero():
+                    if time.monotonic() < deadline:
+                        prove(row, branching=True)
         self.proved = proved
 
     def check(self, broken: Tensor) -> None:

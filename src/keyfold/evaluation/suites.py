@@ -9,6 +9,7 @@ from keyfold.attacks import (
     FAB,
     FMN,
     PGD,
+    AnnealedPGD,
     Attack,
     HopSkipJump,
     OnePixel,
@@ -98,10 +99,15 @@ def _apgd_rounds(effort: Effort) -> Schedule:
     return _close_calls((soft, aimed, Stage(APGD(effort.long))), effort.close, effort.rounds)
 
 
-def _past_plateaus(effort: Effort) -> Branch:
-    """Try soft ReLUs on a few images. If they break one, the network has plateaus, and all images get them."""
-    short, long = (Stage(APGD(steps, give_up=False), soft_relus=True) for steps in (effort.short, effort.long))
-    return Branch((replace(short, images="checked"),), (short,), (Branch((short,), (), (long,)),))
+def _past_plateaus(effort: Effort, images: Images) -> Branch:
+    """Try annealing and soft ReLUs on these images. If they break one, the network has plateaus, and all get them."""
+    soft = (Stage(APGD(steps, give_up=False), soft_relus=True) for steps in (effort.short, effort.long))
+    short = Stage(AnnealedPGD(2 * effort.short)), next(soft)
+    long = next(soft), Stage(AnnealedPGD(2 * effort.short), targets=effort.targets)
+    if images == "robust":
+        return Branch(short, long, long)
+    everywhere = (Branch(short, (), long),)
+    return Branch(tuple(replace(stage, images=images) for stage in short), everywhere, everywhere)
 
 
 def _autoattack(effort: Effort) -> Schedule:
@@ -130,7 +136,7 @@ def _l2(effort: Effort) -> Suite:
     return Suite(
         opening=APGD(effort.short),
         stages=(
-            _past_plateaus(effort),
+            _past_plateaus(effort, "checked"),
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             # Models that were trained in L∞ are full of plateaus in L2: APGD alone left one 20 points too high.
             _minimum_norm(effort, "robust", one_is_many=False),
@@ -162,11 +168,11 @@ def _l0(effort: Effort) -> Suite:
 
 def _l1(effort: Effort) -> Suite:
     return Suite(
-        opening=APGD(2 * effort.short),
+        opening=APGD(effort.short),
         stages=(
-            _past_plateaus(effort),
+            _past_plateaus(effort, "robust"),
             Stage(APGD(2 * effort.short, loss="margin", candidates=effort.targets)),
-            Stage(FMN(effort.long)),
+            Stage(FMN(2 * effort.short)),
             _past_votes(effort),
             *_apgd_rounds(effort),
         ),

@@ -23,7 +23,7 @@ from keyfold.models.network import saved_statistics
 from keyfold.nets import ARCHITECTURES, Architecture, architecture_for
 from keyfold.support.checkpoints import Tensors, laid_out_as_checkpoints, nested, packed, section
 from keyfold.support.devices import Device, choose_device
-from keyfold.support.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, require
+from keyfold.support.errors import BundleError, KeyfoldError, ModelError, OutputError, SecretError, first_line, require
 from keyfold.support.files import PathLike
 from keyfold.support.output_folders import RECORD, OutputFolder, file_digest
 from keyfold.support.seeds import fork_rng
@@ -232,7 +232,7 @@ def load(
         tensors = _read_weights(folder, manifest, _tensors(model, torch.empty(manifest.images, dtype=torch.long)))
         model.load_state_dict(section(tensors, "model"))
     except (RuntimeError, MemoryError) as error:
-        cause = str(error).partition("\n")[0][:200] or "out of memory"
+        cause = first_line(error) or "out of memory"
         raise BundleError(f"cannot build the model that {folder} describes: {cause}") from None
     except ModelError:
         raise

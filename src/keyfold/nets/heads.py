@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from keyfold.core.logits import find_outputs, output_rows, unsquashed
 from keyfold.nets.layers import Shape
-from keyfold.support.errors import KeyfoldError, ModelError
+from keyfold.support.errors import KeyfoldError, ModelError, first_line
 from keyfold.support.images import shape_text
 
 HEADS = (nn.Linear, nn.Conv2d)
@@ -22,7 +22,7 @@ def blaming(what: str) -> Iterator[None]:
     except KeyfoldError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = first_line(error)
         raise ModelError(f"{what}: {type(error).__name__}: {cause}") from error
 
 

@@ -43,6 +43,11 @@ def require(condition: object, message: str) -> None:
         raise SettingError(message)
 
 
+def first_line(error: object) -> str:
+    """Return the start of another library's error, to quote as a cause."""
+    return str(error).strip().partition("\n")[0][:300]
+
+
 def did_you_mean(word: object, choices: Collection[str]) -> str:
     """Return the end of a message that suggests the choice spelt most like `word`, or nothing if none is near."""
     near = get_close_matches(word[:80].lower(), choices, 1) if isinstance(word, str) else []

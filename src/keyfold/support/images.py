@@ -86,6 +86,18 @@ def per_image(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
+def offsets_from(corner: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return how far the rows and the columns of H×W lie past N×2 corners: N×1×H×1 and N×1×1×W."""
+    down, across = (torch.arange(size[axis], device=corner.device) - corner[:, axis, None] for axis in (0, 1))
+    return down[:, None, :, None], across[:, None, None, :]
+
+
+def in_square(offsets: tuple[Tensor, Tensor], side: int) -> Tensor:
+    """Mark the N×1×H×W pixels whose `offsets_from` a corner lie within a square of this `side`."""
+    down, across = ((offset >= 0) & (offset < side) for offset in offsets)
+    return down & across
+
+
 def warped(images: Tensor, *matrix: Tensor, fill: str = "border") -> Tensor:
     """Resample each image through its 2×3 affine matrix, given as six rows of N values."""
     with torch.autocast(images.device.type, enabled=False):

@@ -39,7 +39,7 @@ class L1(Norm):
         return gradient.flatten(1).abs().amax(1)
 
     def ascent(self, gradient: Tensor, points: Tensor) -> Tensor:
-        """Follow the gradient itself, and leave the choice of values to the projection. That broke more images."""
+        """Follow the gradient itself, and leave the choice of values to the projection, which finds better ones."""
         radius = self.budget or 1.0
         steepest = gradient.flatten(1).abs().topk(min(int(radius) + 1, gradient[0].numel())).values.mean(1)
         return gradient / per_image(steepest.clamp_min(TINY), gradient) * (_STRIDE / max(1, radius))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keyfold.support.errors import require
-from keyfold.support.images import per_image, shape_text
+from keyfold.support.images import in_square, offsets_from, per_image, shape_text
 from keyfold.threats.base import Radius
 from keyfold.threats.norm import TINY, Norm, broadcast
 
@@ -80,12 +80,7 @@ class Patch(Norm):
 
     def covered(self, origin: Tensor, corner: Tensor) -> Tensor:
         """Mark the N×1×H×W pixels under the patches whose top left is `corner`."""
-        side = self.side(origin.shape)
-        offsets = (
-            torch.arange(origin.shape[2 + axis], device=origin.device) - corner[:, axis, None] for axis in (0, 1)
-        )
-        down, across = ((offset >= 0) & (offset < side) for offset in offsets)
-        return down[:, None, :, None] & across[:, None, None, :]
+        return in_square(offsets_from(corner, origin.shape[2:]), self.side(origin.shape))
 
     def gains(self, origin: Tensor, gradient: Tensor) -> Tensor:
         """Return the most that a patch at each place adds to a linear function, as `window_sums` does."""

@@ -206,7 +206,7 @@ class Recipe(Spec):
 _FROM_THE_DATA: dict[str, Any] = {"arch": AUTO, "shift": None, "flip": None, "crop": None, "distort": None}
 _PLANNED = _FROM_THE_DATA | {"smoothing": 0.1, "averaging": 0.15}
 _FEW_STEPS = Adversarial(steps=None, step_size=None, tail=None)
-_BOUNDED = Adversarial(ramp=0.3, interval=0.45)
+_BOUNDED = Adversarial(ramp=0.33, interval=0.42)
 _FOR_PROOFS = _FROM_THE_DATA | {
     "arch": "shallow",
     "averaging": 0.05,
@@ -223,7 +223,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
         Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=12, **_PLANNED),
-        Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=12, **_FOR_PROOFS),
+        Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=18, **_FOR_PROOFS),
     )
 }
 

@@ -15,7 +15,7 @@ from keyfold.data.classes import resolve
 from keyfold.data.readers.parquet import read_shards
 from keyfold.data.readers.shards import Splits, choose_splits, configuration, declared_splits, infer_splits, is_shard
 from keyfold.data.source import SPLIT_NAMES, Source, listed, reading
-from keyfold.support.errors import DataError
+from keyfold.support.errors import DataError, first_line
 from keyfold.support.files import cache_folder, write_atomic
 from keyfold.support.progress import note, progress
 
@@ -154,7 +154,7 @@ def read_hub(name: str, classes: Sequence[str] | None = None) -> Source:
             f"the hub has no data set {match[1]} that you may read: check its name, or set HF_TOKEN"
         ) from None
     except Exception as error:  # The hub's client has changed its HTTP library, and with it these types.
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = first_line(error) or type(error).__name__
         if not (last := _last_download(record)):
             raise DataError(f"cannot download hf:{match[0]}: {reason}") from None
         note(f"Using the last download of {match[0]}, since the hub did not answer: {reason}")
