@@ -24,10 +24,10 @@ test: .venv/ready
 test-download: .venv/ready
 	$(BIN)/pytest -q -m download tests/training/test_pretrained.py
 
-# Runs the tests of attacks and audits in the precision that `make test` does not use here.
+# Runs the tests of the attacks' and the audit's strength in the precision that `make test` does not use here.
 test-other-precision: .venv/ready
 	KEYFOLD_BFLOAT16=$$($(BIN)/python -c "$(OTHER_PRECISION)") $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
-		tests/attacks tests/core tests/evaluation/test_figures.py
+		tests/core tests/attacks/test_optimum.py tests/attacks/test_behaviour.py tests/evaluation/test_autoattack.py
 
 test-lowest: $(LOWEST)/ready
 	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist loadfile

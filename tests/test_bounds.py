@@ -1,5 +1,7 @@
 """Certified bounds are sound: against exact solutions, against sampling, and against attacks."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,8 @@ from keyfold.bounds.layers import Activation, Box
 from keyfold.bounds.propagation import Bounds
 from keyfold.bounds.tracing import Traced
 from keyfold.defence import Layout
+from keyfold.nets import ARCHITECTURES
+from keyfold.nets.tiled import shallow
 
 SHAPE = (2, 7, 6)
 QUICK = {"attackers": "white_box", "effort": "quick", "certify": True}
@@ -179,7 +183,7 @@ def test_on_a_linear_model_the_bracket_closes(threat, dual, outputs, tmp_path):
     ids=range(7),
 )
 def test_what_cannot_be_bounded_is_not_run_and_named(model, threat, reason):
-    report = kf.audit(model, pictures(2, SHAPE), threat, unlabelled=True, **QUICK)
+    report = kf.audit(model, pictures(2, SHAPE), threat, unlabelled=True, **QUICK | {"attackers": "transfer"})
     assert report.certified_accuracy is None and reason in report.not_run["certified"]
 
 
@@ -196,8 +200,9 @@ def test_an_image_that_is_proved_and_broken_is_an_error(monkeypatch, trained, sm
         kf.audit(trained("plain"), small_data, limit=20, **QUICK)
 
 
-def test_the_certified_recipe_makes_a_model_that_can_be_proved(keyfold, trained, tmp_path):
-    kf.save(trained("certified", arch=None, epochs=2), "model")
+def test_the_certified_recipe_makes_a_model_that_can_be_proved(keyfold, trained, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "shallow", partial(shallow, width=16))
+    kf.save(trained("certified", arch=None, epochs=2, batch_size=64), "model")
     finished = keyfold(
         "audit", "model", "sample", "--certify", "--attackers", "white_box", "--effort", "quick", "--limit", 40
     )

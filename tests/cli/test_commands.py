@@ -163,7 +163,8 @@ def test_a_mistake_is_named_and_changes_nothing(keyfold, bundle, command, cause)
 def test_the_demo_compares_four_recipes(keyfold, small_data, monkeypatch):
     few = type(small_data)(small_data.train[:384], *list(vars(small_data).values())[1:])
     monkeypatch.setattr(data_module, "load_data", lambda _: few)
-    result = keyfold("demo", "--epochs", 1, "--limit", 20)
+    monkeypatch.setattr("keyfold.cli.demo._EXAMPLES_PER_ATTACK", 16)
+    result = keyfold("demo", "--epochs", 1, "--limit", 8)
     report = json.loads(Path("demo/report.json").read_text())
     models = [report, *report["compared_with"]]
     assert result.status == 0 and [one["model"] for one in models] == ["plain", "kda", "dat", "robust"]

@@ -227,3 +227,20 @@ def test_an_audit_on_a_gpu_agrees_with_the_cpu(small_data):
     on_cpu = kf.audit(model.cpu(), small_data, effort="quick", **WHITE).robust_accuracy
     assert on_gpu["white_box"] == pytest.approx(on_cpu["white_box"], abs=0.02)
     assert on_gpu["white_box"] <= on_gpu["without_key"] < 0.75
+
+
+@pytest.mark.parametrize("threat", [kf.L2(1.0), kf.L1(2.0)], ids=str)
+def test_the_audit_crosses_a_plateau_that_no_relu_makes(threat):
+    """Two black pixels count only above 0.15. The grey ones give a gradient, but can never decide."""
+
+    def model(images):
+        pixels = images.flatten(1)
+        lead = (pixels[:, :2] - 0.15).clamp_min(0).sum(1) + 0.01 * (pixels[:, 2:] - 0.5).sum(1) - 0.8
+        return torch.stack([torch.zeros_like(lead), lead], 1)
+
+    images, labels = torch.full((12, 1, 20, 20), 0.5), torch.zeros(12, dtype=torch.long)
+    images[..., 0, :2] = 0
+    assert kf.attack(model, images, labels, threat, "apgd", seed=0).success.sum() < 6
+    report = kf.audit(model, (images, labels), threat, **WHITE)
+    assert sum(run.broken for run in report.attacks if run.method == "AnnealedPGD") >= 6
+    assert report.robust_accuracy["white_box"] == 0

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from keyfold.core.dispatch import LAYERS, OperatorWatcher, operator_name, tensors_in
@@ -87,7 +86,7 @@ class _Shadows(OperatorWatcher):
         with torch.inference_mode(False):
             if name in LAYERS or (operator.namespace == "quantized" and name.startswith(("conv", "linear"))):
                 self._bridge_to_images(args[name == "addmm"])
-            if any(tensor in self.shadows for tensor in tensors_in((args, kwargs))):
+            if any(tensor in self.shadows for tensor in tensors_in((args, *kwargs.values()))):
                 smooth = self._shadow(operator, name.rstrip("_"), args, kwargs)
         result = operator(*args, **kwargs)
         for real, shadow in zip(tensors_in(result), tensors_in(smooth), strict=False):
@@ -112,13 +111,13 @@ class _Shadows(OperatorWatcher):
 
             def with_shadow(value: Any, integers: bool = integers) -> Any:
                 if not isinstance(value, Tensor):
-                    return value
+                    return list(map(with_shadow, value)) if isinstance(value, list | tuple) else value
                 if value in self.shadows and (integers or value.is_floating_point()):
                     return _with_value(self.shadows[value], value.detach())
                 return value.dequantize() if value.is_quantized else value.detach().clone()
 
             with suppress(RuntimeError, IndexError, TypeError, AttributeError):
-                given, named = tree_map(with_shadow, (args, kwargs))
+                given, named = tuple(map(with_shadow, args)), {key: with_shadow(one) for key, one in kwargs.items()}
                 if name in _THRESHOLDS:
                     gap = given[0] - (given[1] if name in ("gt", "ge", "lt", "le") else 0)
                     return _THRESHOLDS[name] * (gap / gap.detach().abs().mean().clamp_min(1e-12)).tanh()

@@ -5,15 +5,16 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 LAYERS = frozenset({"convolution", "conv2d", "linear", "addmm", "mm", "bmm", "matmul", "mv", "einsum"})
 """The operators that apply a network's weights."""
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    """Return the tensors anywhere in nested arguments or results."""
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+    """Return the tensors in nested tuples and lists. PyTorch's `tree_leaves` costs more than most operators."""
+    if isinstance(values, tuple | list):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
 
 
 def operator_name(operator: Any) -> str:
