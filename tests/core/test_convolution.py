@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from rigs.victims import seeded
+from rigs.victims import Wrapped, pictures, seeded
 from torch import nn
 
 from keyfold.core.convolution import FixedConvolution
@@ -41,12 +41,27 @@ def test_the_tiled_backward_pass_equals_the_direct_one(colours, size, kernel, st
     check((2, colours, *size), (5, colours, *kernel), (stride, stride), padding)
 
 
-def test_an_oracle_uses_them_before_an_in_place_relu():
-    def build():
-        layers = nn.Conv2d(3, 64, 5, 2, 2), nn.ReLU(True), nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64), nn.ReLU(True)
-        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 64, 4))
+def test_an_empty_batch_has_an_empty_gradient():
+    maps = torch.zeros(0, 1, 8, 8, requires_grad=True)
+    FixedConvolution(torch.ones(4, 1, 3, 3), None, (1, 1), (1, 1))(maps).sum().backward()
+    assert maps.grad.shape == maps.shape
 
-    model, images = seeded(build).eval(), torch.rand(24, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+def build():
+    layers = nn.Conv2d(3, 64, 5, 2, 2), nn.ReLU(True), nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64), nn.ReLU(True)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 64, 4))
+
+
+def test_bpda_passes_through_a_wide_convolution():
+    model, images, goal = seeded(build).eval(), pictures(24, (3, 16, 16)), Goal(torch.arange(24) % 4)
+    (expected,) = torch.autograd.grad(log_odds(model(images.requires_grad_()), goal).sum(), images)
+    with open_oracle(Wrapped(model, before=lambda x: (x * 255).round() / 255), images.detach()) as oracle:
+        found = oracle.gradient(images, goal, log_odds).gradient
+    assert F.cosine_similarity(found.flatten(1), expected.flatten(1)).min() > 0.999
+
+
+def test_an_oracle_uses_them_before_an_in_place_relu():
+    model, images = seeded(build).eval(), pictures(24, (3, 16, 16))
     goal, kinds = Goal(torch.arange(24) % 4), []
     (expected,) = torch.autograd.grad(log_odds(model(images.requires_grad_()), goal).sum(), images)
     for layer in (model[0], model[2]):

@@ -21,8 +21,10 @@ class Switched(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(60, 5))
         self.config = SimpleNamespace(before=lambda images: images, after=lambda logits: logits, dropout=0.0)
+        self.config.rounding = None
 
     def forward(self, images):
+        images = torch.div(images * 16, 1, rounding_mode=self.config.rounding) / 16
         return self.config.after(self.body(F.dropout(self.config.before(images), self.config.dropout)))
 
 
@@ -47,6 +49,7 @@ CHANGES = {
     "rounding": {"before": lambda images: (images * 16).round() / 16},
     "a cut gradient": {"before": torch.Tensor.detach},
     "a softmax": {"after": lambda logits: (1000 * logits).softmax(1)},
+    "a floor division": {"rounding": "floor"},
     "dropout": {"dropout": 0.3},
     "the batch's mean": {"before": lambda images: images - images.mean()},
 }
@@ -72,6 +75,24 @@ def test_new_weights_are_used_without_a_probe(probes):
     old.body[0].weight.data.fill_(torch.nan)
     with pytest.raises(kf.KeyfoldError, match="NaN"):
         attacked(old)
+
+
+def test_a_fold_that_only_a_fresh_batch_norm_allowed_is_dropped():
+    class Bypassed(Switched):
+        def forward(self, images):
+            features = self.body[0](images)
+            return self.body[2:](self.body[1](features) + features)
+
+    old, new = seeded(Bypassed), seeded(Bypassed)
+    attacked(old)
+    for model in (old, new):
+        model.body[1].weight.data.fill_(-0.5)
+    assert torch.equal(attacked(old).images, attacked(new).images)
+
+
+def test_a_lazy_model_is_attacked_and_works_afterwards():
+    model = nn.Sequential(nn.LazyConv2d(4, 3), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(5))
+    assert attacked(model).distance.min() > 0 and model(pictures()).shape == (12, 5)
 
 
 def test_a_remembered_model_can_be_freed():

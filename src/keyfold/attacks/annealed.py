@@ -39,6 +39,8 @@ class AnnealedPGD(Attack):
     def run(self, search: Search) -> None:
         threat, state = search.norm, search.begin(_AnnealedState)
         state.point = search.origin if search.start is None else search.start
+        if search.start is not None:
+            search.query(threat.project(search.origin, search.start))
         state.heading, blurred = torch.zeros_like(state.point), math.ceil(_ANNEALING * self.steps)
         for step in range(self.steps):
             if step < blurred:

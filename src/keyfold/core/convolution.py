@@ -141,6 +141,9 @@ class FixedConvolution:
     def __call__(self, maps: Tensor) -> Tensor:
         """Return the convolution of N×C×H×W `maps`."""
         apply: Any = _Linear.apply
+        # BPDA follows the operators of a pass, and must meet a convolution among them.
+        if not len(maps) or torch._C._len_torch_dispatch_stack():
+            return self._directly(maps)
         if self._wide and self._fills_tiles(maps):
             return apply(maps, self._by_winograd, self._back_by_winograd)  # type: ignore[no-any-return]
         if maps.requires_grad and TiledTranspose.pays(self.weight, self.stride):

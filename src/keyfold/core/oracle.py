@@ -239,15 +239,22 @@ def open_oracle(
             victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
             oracle = Oracle(victim, device, victim.traits)
             ordinary = victim.traits == ModelTraits(classes=oracle.classes, batch_size=len(sample))
+            adopt = partial(oracle.passes.adopt, sample=sample, replay=tune and ordinary and can_replay(victim, device))
             if recognition and known:
-                tuning, survey = known.tuning, recognition.survey
-            else:
+                adopt(known.tuning, recognition.survey)
+                if (
+                    known.tuning.folds
+                    and recognition.survey.norms
+                    and not recognition.is_unchanged_by(oracle.passes.exact)
+                ):
+                    known = None
+            if not known:
                 backward = gradients and victim.traits.gradient == "own"
                 with blaming_the_model(sample):
                     tuning, survey = oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward)
+                adopt(tuning, survey)
                 if recognition and ordinary:
                     recognition.remember(Probed(victim.traits, tuning))
-            oracle.passes.adopt(tuning, survey, sample, replay=tune and ordinary and can_replay(victim, device))
             try:
                 yield oracle
             finally:

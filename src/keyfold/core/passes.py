@@ -60,8 +60,7 @@ class Passes:
         """Run passes as `tuning` says, on the weights that `survey` saw. With `replay`, record CUDA graphs."""
         keep_freed_memory()
         self.chunk, self.compute_bound, self._survey, self.sample = tuning.chunk, tuning.compute_bound, survey, sample
-        if tuning.folds is not None:
-            self.exact = Shortcuts(survey.norms if tuning.folds else {})
+        self.exact = nullcontext() if tuning.folds is None else Shortcuts(survey.norms if tuning.folds else {})
         self._replays = Replays(_PASSES_BEFORE_REPLAY) if replay else None
 
     def exact_for(self, count: int) -> AbstractContextManager[object]:

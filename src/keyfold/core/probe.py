@@ -164,7 +164,7 @@ def input_gradient(logits: Forward, images: Tensor, labels: Tensor | None = None
     return gradient.where(gradient.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), 0)
 
 
-class _GradientCuts(TorchFunctionMode):
+class GradientCuts(TorchFunctionMode):
     """Notices calls that may cut off a part of the gradient: rounding, or a result that autograd does not follow."""
 
     found = False
@@ -182,7 +182,7 @@ def _working_gradient(model: Adapter, sample: Tensor) -> GradientKind:
         return "none"
     kinds: tuple[GradientKind, ...] = ("own", "straight through", "past preprocessing")
     logits = {kind: next(iter(model.gradient_paths(None, kind).values())).logits for kind in kinds}
-    with _GradientCuts() as cuts:
+    with GradientCuts() as cuts:
         own = input_gradient(logits["own"], sample)
     # A `Victim` chooses its own gradient paths, and TorchScript hides its calls.
     scripted = any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())

@@ -1,9 +1,10 @@
 """Recognises a model that was probed before, by the torch calls of one pass on one image.
 
 New weights leave those calls as they were. Noise, rounding, a softmax or a cut in the gradient does not, wherever the
-switch for it is kept. No value that depends on the weights is remembered.
+switch for it is kept. Whether batch norms may be folded can depend on the weights, so that is checked again.
 """
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from keyfold.core.adapter import Adapter, ModelTraits
 from keyfold.core.passes import Tuning
-from keyfold.core.probe import watching_generators
-from keyfold.core.shortcuts import Survey
+from keyfold.core.probe import GradientCuts, watching_generators
+from keyfold.core.shortcuts import SAME, Survey, agrees
+from keyfold.core.victim import Victim
 
 _MOST_REMEMBERED = 16  # Kinds of call, for each model.
 
@@ -34,22 +36,36 @@ class Recognition:
     def __init__(self, victim: Adapter, sample: Tensor, options: object) -> None:
         self.survey, self.known = Survey(), None
         self._name: object = None
+        self._victim, self._image = victim, sample[:1]
         # TorchScript hides its calls.
         if not isinstance(victim.model, nn.Module) or any(
             isinstance(part, torch.jit.ScriptModule) for part in victim.modules()
         ):
             return
         try:
-            with watching_generators(None, sample.device) as drew, torch.enable_grad(), self.survey:
-                rows, _ = victim.raw_outputs(sample[:1].clone().requires_grad_())
+            with (
+                watching_generators(None, sample.device) as drew,
+                torch.enable_grad(),
+                GradientCuts() as cuts,
+                self.survey,
+            ):
+                rows, _ = victim.raw_outputs(self._image.clone().requires_grad_())
         except Exception:  # The probe says why, or finds a batch that works.
             return
         finally:
             changed = victim.restore_buffers()
-        if not (drew or changed) and rows.isfinite().all():
+        self._rows = rows.detach().float()
+        # Where a part of the gradient is cut off, the weights decide whether BPDA is better.
+        cut = cuts.found and not isinstance(victim.model, Victim)
+        if not (drew or changed or cut) and self._rows.isfinite().all():
             self._held = _probed.setdefault(victim.model, {})
             self._name = tuple(self.survey.calls), sample.shape, sample.device, options
             self.known = self._held.get(self._name)
+
+    def is_unchanged_by(self, shortcuts: AbstractContextManager[object]) -> bool:
+        """Tell whether the pass gives the same outputs with `shortcuts`."""
+        with shortcuts:
+            return agrees(lambda image: self._victim.raw_outputs(image)[0], self._image, self._rows, SAME)
 
     def remember(self, probed: Probed) -> None:
         """Keep `probed` for later calls."""

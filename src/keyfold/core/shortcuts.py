@@ -72,15 +72,16 @@ class Survey(Interception):
     def __init__(self) -> None:
         super().__init__({F.conv2d: self._conv2d, F.linear: self._linear, F.batch_norm: self._batch_norm})
         self.calls: list[tuple[object, ...]] = []
-        """Each call that made a tensor, with that tensor's shape and type, and whether autograd follows it."""
+        """Each call that made a tensor, with its plain arguments and the tensor's shape, type and `requires_grad`."""
         self.activations: list[int] = []
         self.norms: dict[Tensor, dict[str, Any]] = {}
         self._last: tuple[Tensor | None, Tensor | None] = None, None  # The last convolution's weight and output.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, Tensor):
-            self.calls.append((func, result.shape, result.dtype, result.requires_grad))
+        if isinstance(result, Tensor) and not nn.parameter.is_lazy(result):
+            settings = [one for one in (*args, *(kwargs or {}).values()) if isinstance(one, int | float | str | None)]
+            self.calls.append((func, *settings, result.shape, result.dtype, result.requires_grad))
         return result
 
     def _conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
