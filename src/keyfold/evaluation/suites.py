@@ -1,5 +1,6 @@
 """The audit's schedule, as data: for each kind of threat, the stages that it runs. `docs/audit.md` describes them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -78,19 +79,20 @@ def _close_calls(stages: tuple[Stage, ...], within: float, rounds: int) -> Sched
     return (Branch(tuple(replace(stage, within=within) for stage in stages), *later),)
 
 
+def _long_minimum_norm(effort: Effort, targets: int, within: float = math.inf) -> Schedule:
+    fmn = (Stage(FMN(effort.long), within=within, targets=count) for count in (0, effort.targets))
+    return *fmn, Stage(FAB(effort.long, targets), within=within)
+
+
 def _minimum_norm(effort: Effort, images: Images, *, one_is_many: bool) -> Branch:
     """Run minimum-norm attacks, which cross plateaus that stop APGD. If they break images, run them for longer.
 
     The longer runs take all robust images after many breaks, or with `one_is_many` after any, and else the close calls.
     """
-
-    def at_length(targets: int, within: float) -> Schedule:
-        fmn = (Stage(FMN(effort.long), within=within, targets=count) for count in (0, effort.targets))
-        return *fmn, Stage(FAB(effort.long, targets), within=within)
-
     first = Stage(FMN(2 * effort.short), images), Stage(FAB(2 * effort.short, 1), "checked")
-    everywhere = at_length(3 * effort.targets, float("inf"))
-    return Branch(first, everywhere if one_is_many else at_length(effort.targets, 2 * effort.close), everywhere)
+    everywhere = _long_minimum_norm(effort, 3 * effort.targets)
+    close = _long_minimum_norm(effort, effort.targets, 2 * effort.close)
+    return Branch(first, everywhere if one_is_many else close, everywhere)
 
 
 def _apgd_rounds(effort: Effort) -> Schedule:
@@ -99,15 +101,13 @@ def _apgd_rounds(effort: Effort) -> Schedule:
     return _close_calls((soft, aimed, Stage(APGD(effort.long))), effort.close, effort.rounds)
 
 
-def _past_plateaus(effort: Effort, images: Images) -> Branch:
-    """Try annealing and soft ReLUs on these images. If they break one, the network has plateaus, and all get them."""
+def _past_plateaus(effort: Effort, images: Images, after_many: Schedule) -> Branch:
+    """Try annealing and soft ReLUs on these images, and on all if they break one. Many breaks show plateaus."""
     soft = (Stage(APGD(steps, give_up=False), soft_relus=True) for steps in (effort.short, effort.long))
-    short = Stage(AnnealedPGD(2 * effort.short)), next(soft)
-    long = next(soft), Stage(AnnealedPGD(2 * effort.short), targets=effort.targets)
-    if images == "robust":
-        return Branch(short, long, long)
-    everywhere = (Branch(short, (), long),)
-    return Branch(tuple(replace(stage, images=images) for stage in short), everywhere, everywhere)
+    short, long = (Stage(AnnealedPGD(2 * effort.short)), next(soft)), (next(soft), *after_many)
+    everywhere = Branch(short, (), long)
+    sampled = tuple(replace(stage, images=images) for stage in short)
+    return everywhere if images == "robust" else Branch(sampled, (everywhere,), short + long)
 
 
 def _autoattack(effort: Effort) -> Schedule:
@@ -136,9 +136,10 @@ def _l2(effort: Effort) -> Suite:
     return Suite(
         opening=APGD(effort.short),
         stages=(
-            _past_plateaus(effort, "checked"),
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
             # Models that were trained in L∞ are full of plateaus in L2: APGD alone left one 20 points too high.
+            # Each of these attacks crosses some that the others cannot.
+            _past_plateaus(effort, "checked", _long_minimum_norm(effort, 3 * effort.targets)),
             _minimum_norm(effort, "robust", one_is_many=False),
             _past_votes(effort),
             *_apgd_rounds(effort),
@@ -170,8 +171,8 @@ def _l1(effort: Effort) -> Suite:
     return Suite(
         opening=APGD(effort.short),
         stages=(
-            _past_plateaus(effort, "robust"),
-            Stage(APGD(2 * effort.short, loss="margin", candidates=effort.targets)),
+            Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
+            _past_plateaus(effort, "robust", (Stage(AnnealedPGD(2 * effort.short), targets=effort.targets),)),
             Stage(FMN(2 * effort.short)),
             _past_votes(effort),
             *_apgd_rounds(effort),
