@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from keyfold.evaluation.examples import ExampleRow
 
 _METHODS = (
-    "fgsm, ifgsm, pgd, apgd, deepfool, cw, fmn, fab, sigma-zero, patch-pgd, onepixel, square, sparse-rs, patch-rs, "
-    "rays, hopskipjump or spatial-grid"
+    "fgsm, ifgsm, pgd, apgd, annealed-pgd, deepfool, cw, fmn, fab, sigma-zero, patch-pgd, onepixel, square, sparse-rs, "
+    "patch-rs, rays, hopskipjump or spatial-grid"
 )
 
 

@@ -101,10 +101,11 @@ def _apgd_rounds(effort: Effort) -> Schedule:
     return _close_calls((soft, aimed, Stage(APGD(effort.long))), effort.close, effort.rounds)
 
 
-def _past_plateaus(effort: Effort, images: Images, after_many: Schedule) -> Branch:
+def _past_plateaus(effort: Effort, images: Images, after_many: Schedule = ()) -> Branch:
     """Try annealing and soft ReLUs on these images, and on all if they break one. Many breaks show plateaus."""
     soft = (Stage(APGD(steps, give_up=False), soft_relus=True) for steps in (effort.short, effort.long))
-    short, long = (Stage(AnnealedPGD(2 * effort.short)), next(soft)), (next(soft), *after_many)
+    annealed = Stage(AnnealedPGD(2 * effort.short))
+    short, long = (annealed, next(soft)), (next(soft), replace(annealed, targets=effort.targets), *after_many)
     everywhere = Branch(short, (), long)
     sampled = tuple(replace(stage, images=images) for stage in short)
     return everywhere if images == "robust" else Branch(sampled, (everywhere,), short + long)
@@ -172,7 +173,7 @@ def _l1(effort: Effort) -> Suite:
         opening=APGD(effort.short),
         stages=(
             Stage(APGD(effort.short, loss="margin", candidates=effort.targets)),
-            _past_plateaus(effort, "robust", (Stage(AnnealedPGD(2 * effort.short), targets=effort.targets),)),
+            _past_plateaus(effort, "robust"),
             Stage(FMN(2 * effort.short)),
             _past_votes(effort),
             *_apgd_rounds(effort),
