@@ -34,6 +34,7 @@ OUTSIDE = {
 # name: the bundle, its data, the number of images
 TRAINED = {
     "certified, 1,000": ("Fashion-MNIST-certified", "fashion", 1000),
+    "certified, 1,000, no proofs": ("Fashion-MNIST-certified", "fashion", 1000),
     "certified, 10,000": ("Fashion-MNIST-certified", "fashion", 10_000),
     "flowers": ("flowers", "flowers", 8),
 }
@@ -48,7 +49,7 @@ def measure(name, options):
         bundle, source, count = TRAINED[name]
         audit = partial(audit, kf.load(options.out.parent / "robust" / bundle), getattr(options, source), limit=count)
     started = time.process_time()
-    report, memory = with_peak_memory(partial(audit, certify=True), "cpu")
+    report, memory = with_peak_memory(partial(audit, certify="no proofs" not in name), "cpu")
     figures = {"clean": report.clean_accuracy, "proved": report.certified_accuracy} | report.robust_accuracy
     costs = {"seconds": time.process_time() - started, "MiB": memory >> 20}
     return figures | costs | {"images": report.images, "obstacle": report.not_run.get("certified", "")}

@@ -145,10 +145,9 @@ def measure(name, options):
     if check == "among the tones":
         return {check: float(survive_among_the_tones(model, images / 255, labels, threat.budget).float().mean())}
     if check == "proofs":
-        audit = partial(kf.audit, model, data, limit=options.images, attackers=["white_box"])
-        attacked, proved = audit(), audit(certify=True)
-        found = {"clean": proved.clean_accuracy, "proved": proved.certified_accuracy, "audit, s": attacked.seconds}
-        return found | proved.robust_accuracy | {"proofs, s": proved.seconds - attacked.seconds}
+        report = kf.audit(model, data, limit=options.images, attackers=["white_box"], certify=True)
+        found = {"clean": report.clean_accuracy, "proved": report.certified_accuracy, "audit, s": report.seconds}
+        return found | report.robust_accuracy
     if ":" in check:
         count = options.images // (20 if source == "flowers" else 4)
         report = kf.audit(model, data, check, limit=count, attackers=["white_box"])
@@ -190,15 +189,12 @@ def main():
     lines = [
         [
             run,
-            *(
-                round(row.get(one, 0)) or ""
-                for one in ("seconds", "processor", "audit, s", "proofs, s", "AutoAttack, s")
-            ),
+            *(round(row.get(one, 0)) or "" for one in ("seconds", "processor", "audit, s", "AutoAttack, s")),
             *(f"{row[one]:.1%}" if row.get(one) is not None else "" for one in figures),
         ]
         for run, row in runs.items()
     ]
-    print_table(["run", "training, s", "processor, s", "audit, s", "proofs, s", "AutoAttack, s", *figures], lines)
+    print_table(["run", "training, s", "processor, s", "audit, s", "AutoAttack, s", *figures], lines)
     columns = ["all clean", *CHANGES]
     lines = [[run, *(f"{row[one]:.1%}" for one in columns)] for run, row in runs.items() if "all clean" in row]
     print_table(["run", *columns], lines)

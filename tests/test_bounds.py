@@ -165,6 +165,8 @@ def test_on_a_linear_model_the_bracket_closes(threat, dual, outputs, tmp_path):
     exact = lead.abs() > float(threat.partition(":")[2]) * weights.norm(p=dual)
     assert 10 < exact.sum() < 50 and report.per_image.status == ["proved" if one else "broken" for one in exact]
     assert report.certified_accuracy == pytest.approx(report.robust_accuracy["white_box"])
+    # The proved images get the opening attack and no other. Only the open ones could get more.
+    assert [run.tried for run in report.attacks] == [exact.sum(), (~exact).sum()]
     report.save(tmp_path)
     assert "that is proved" in (tmp_path / "report.html").read_text()
 

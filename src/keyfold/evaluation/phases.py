@@ -169,8 +169,15 @@ class ModelAudit:
         earlier = {} if attacker == WHITE_BOX else self.outcomes.earlier()
         rows = [slice(first, first + size) for first in range(0, len(self._test), size)]
         right = self.outcomes.unattacked.right
+        proved = self.certification.by_intervals if self.certification else torch.zeros_like(right, dtype=torch.bool)
         return [
-            Shard(some.start, self._test[some], right[some], {threat: marks[some] for threat, marks in earlier.items()})
+            Shard(
+                some.start,
+                self._test[some],
+                right[some],
+                {threat: marks[some] for threat, marks in earlier.items()},
+                proved[some],
+            )
             for some in rows
         ]
 
@@ -199,5 +206,12 @@ class ModelAudit:
             return Checkpoints()
         settings = (config.threats, config.attackers, config.effort, config.seed, config.device.type, config.escalate)
         earlier = (torch.stack(marks.rows()) for shard in shards for marks in shard.earlier.values())
-        parts = (self.info.identity, self._test.fingerprint, settings, *others, *earlier)
+        parts = (
+            self.info.identity,
+            self._test.fingerprint,
+            settings,
+            *others,
+            *earlier,
+            torch.cat([shard.proved for shard in shards]),
+        )
         return Checkpoints(Path(self._folder) / digest_of(*parts))

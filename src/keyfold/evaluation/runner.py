@@ -103,14 +103,16 @@ class AuditShard:
         self._check_size = sampled if effort.shortcuts else len(images)
         self.findings: Counter[str] = Counter()
         """For each sign of masked gradients, how many images showed it. Any of them makes the audit escalate."""
+        self.proved = torch.zeros_like(labels, dtype=torch.bool)
+        """Marks the images that no attack can break, and that stages therefore leave out."""
         self.clean_logits = torch.empty(0)
         """Set by the white-box attacker, as is `suspects`."""
         self.suspects: Callable[[], Tensor] = lambda: torch.zeros_like(labels, dtype=torch.bool)
         """Marks the images on which the gradient may mislead."""
 
     def still_robust(self, *attackers: str) -> Tensor:
-        """Mark the images that the model gets right, and that none of `attackers` has broken on every draw."""
-        marks = self.right > 0
+        """Mark the unproved images that the model gets right, and that none of `attackers` has broken on every draw."""
+        marks = (self.right > 0) & ~self.proved
         for name in self.results.keys() & attackers:
             marks = marks & (self.results[name].fooled < 1)
         return marks

@@ -57,12 +57,13 @@ class AuditConfig:
 
 @dataclass(frozen=True)
 class Shard:
-    """Test images from the number `first` on, how often each is classified rightly, and marks by threat."""
+    """Test images from the number `first` on, how often each is classified rightly, marks by threat, and proofs."""
 
     first: int
     split: Split
     right: Tensor
     earlier: dict[str, Earlier]
+    proved: Tensor
 
 
 class Outcome(BaseModel):
@@ -111,18 +112,19 @@ def audit_shard(config: AuditConfig, job: Shard, device: torch.device) -> Tensor
     seed = derive_seed(config.seed, first, *(name for name in config.attackers[:1] if name != WHITE_BOX))
     result = ShardResult(first=first, count=len(split))
     with open_oracle(config.model, split.images, seed, traits=config.traits) as oracle:
-        images, labels, right = (part.to(oracle.device) for part in (*split, job.right))
+        images, labels, right, proved = (part.to(oracle.device) for part in (*split, job.right, job.proved))
         for threat in config.threats:
             name, share = str(threat), len(split) / config.images
             shard = AuditShard(
                 oracle, to_float(images), labels, right, threat, config.effort, derive_seed(seed, name), share
             )
             if WHITE_BOX in config.attackers:
-                white_box = _run_white_box(config, shard)
+                white_box = _run_white_box(config, shard, proved)
                 result.withstood[name] = white_box.withstood(max(0, CURVE_IMAGES - first))
                 if white_box.escalation_breaks is not None:
                     result.escalation_breaks[name] = white_box.escalation_breaks
             else:
+                shard.proved = proved
                 _run_black_box(config, shard, Earlier(*(one.to(oracle.device) for one in job.earlier[name].rows())))
             result.outcomes[name] = {attacker: _outcome(shard, attacker) for attacker in config.attackers}
             result.pictures += _pictures(shard, first, config.unpictured)
@@ -132,9 +134,13 @@ def audit_shard(config: AuditConfig, job: Shard, device: torch.device) -> Tensor
     return {"json": torch.frombuffer(bytearray(result.model_dump_json().encode()), dtype=torch.uint8)}
 
 
-def _run_white_box(config: AuditConfig, shard: AuditShard) -> WhiteBox:
+def _run_white_box(config: AuditConfig, shard: AuditShard, proved: Tensor) -> WhiteBox:
     """Run the suite and the user's attacks. This is the one place where the audit escalates."""
-    (white_box := WhiteBox(shard)).run()
+    white_box = WhiteBox(shard)
+    # Proved images get one short attack, as a check of the proofs.
+    shard.run_stage(WHITE_BOX, Stage(shard.suite.opening), proved, white_box.paths)
+    shard.proved = proved
+    white_box.run()
     if broken := _run_extra_attacks(config, shard, WHITE_BOX, white_box.paths):
         shard.findings["extra_attacks"] = broken
     if config.escalate or shard.findings.total():

@@ -150,7 +150,7 @@ def _status(audit: ModelAudit) -> list[Status] | None:
 
 def _unproved(audit: ModelAudit) -> list[Finding]:
     tried = audit.certification.tried if audit.certification else 0
-    text = f"The time allowed proofs on only the first {tried:,} images. The others count as not proved."
+    text = f"The time allowed all bounds on only the first {tried:,} images. The others got intervals alone."
     return [Finding(kind="proofs_out_of_time", text=text)] if 0 < tried < len(audit.outcomes.right) else []
 
 
