@@ -1,5 +1,7 @@
 """The fast convolutions against PyTorch's own."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from torch import nn
 from keyfold.core.convolution import FixedConvolution
 from keyfold.core.losses import Goal, log_odds
 from keyfold.core.oracle import open_oracle
+from keyfold.training.classifier import predict_in_batches
 
 
 def check(shape, kernel, stride, padding):
@@ -58,6 +61,14 @@ def test_bpda_passes_through_a_wide_convolution():
     with open_oracle(Wrapped(model, before=lambda x: (x * 255).round() / 255), images.detach()) as oracle:
         found = oracle.gradient(images, goal, log_odds).gradient
     assert F.cosine_similarity(found.flatten(1), expected.flatten(1)).min() > 0.999
+
+
+def test_predictions_have_the_bits_of_the_direct_convolution():
+    model, images = seeded(build).eval(), pictures(72, (3, 16, 16))
+    del model[3]
+    with torch.no_grad():
+        expected = copy.deepcopy(model).to(memory_format=torch.channels_last)(images)
+    assert torch.equal(predict_in_batches(model, images).scores, expected)
 
 
 def test_an_oracle_uses_them_before_an_in_place_relu():

@@ -218,13 +218,14 @@ def open_oracle(
     repeats: int = 0,
     traits: ModelTraits | None = None,
     remember: bool = False,
+    for_predictions: bool = False,
 ) -> Iterator[Oracle]:
     """Yield an oracle for `model`, on the model's device. The model and the global generators are left as they were.
 
     `images` are a sample of those to come. Pass `tune=False` for work too small to repay the shortcuts, and
     `gradients=False` if none will be taken. The model is probed, with `repeats` as in `probe_model`, unless its
     `traits` are known. With `remember`, an ordinary model is probed only when it is new or has changed.
-    Take gradients from `oracle.under(threat)`.
+    `for_predictions` is as in `Passes`. Take gradients from `oracle.under(threat)`.
     """
     sample = to_float(images[:SAMPLE])
     with torch.inference_mode(False):
@@ -238,6 +239,7 @@ def open_oracle(
             traits = known.traits if known else traits
             victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
             oracle = Oracle(victim, device, victim.traits)
+            oracle.passes.for_predictions = for_predictions
             ordinary = victim.traits == ModelTraits(classes=oracle.classes, batch_size=len(sample))
             adopt = partial(oracle.passes.adopt, sample=sample, replay=tune and ordinary and can_replay(victim, device))
             if recognition and known:

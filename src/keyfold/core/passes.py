@@ -38,6 +38,8 @@ class Passes:
         """The smallest batch that is compute-bound."""
         self.exact: AbstractContextManager[object] = nullcontext()
         """The shortcuts that leave the logits as they are."""
+        self.for_predictions = False
+        """Whether the scores go to the user. Their rounding must then stay what it was in earlier releases."""
         self.sample = torch.empty(0)
         self._survey = Survey()
         self._replays: Replays | None = None
@@ -51,7 +53,7 @@ class Passes:
             # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
             tolerance = SAME if self.device.type == "cpu" else 50 * SAME
             scores: Any = lambda images: victim.respond(images).scores  # noqa: E731
-            modes = {True: Shortcuts(survey.norms), False: Shortcuts({})}
+            modes = {one: self._shortcuts(survey, folds=one) for one in (True, False)}
             safe = (one for one in modes if self._matches(scores, modes[one], expected, tolerance, backward=backward))
             folds = next(safe, None)
         return Tuning(survey.chunk(sample), survey.compute_bound(sample), folds), survey
@@ -60,12 +62,16 @@ class Passes:
         """Run passes as `tuning` says, on the weights that `survey` saw. With `replay`, record CUDA graphs."""
         keep_freed_memory()
         self.chunk, self.compute_bound, self._survey, self.sample = tuning.chunk, tuning.compute_bound, survey, sample
-        self.exact = nullcontext() if tuning.folds is None else Shortcuts(survey.norms if tuning.folds else {})
+        self.exact = nullcontext() if tuning.folds is None else self._shortcuts(survey, folds=tuning.folds)
         self._replays = Replays(_PASSES_BEFORE_REPLAY) if replay else None
+
+    def _shortcuts(self, survey: Survey, *, folds: bool) -> Shortcuts:
+        return Shortcuts(survey.norms if folds else {}, direct=self.for_predictions)
 
     def exact_for(self, count: int) -> AbstractContextManager[object]:
         """Return `exact`, unless a pass of `count` images is too small to repay intercepting its calls."""
-        return self.exact if count >= self.compute_bound or self.device.type != "cpu" else nullcontext()
+        too_small = count < self.compute_bound and self.device.type == "cpu"
+        return nullcontext() if too_small and not self.for_predictions else self.exact
 
     def in_bfloat16(self, logits: Forward, *, backward: bool = True) -> Shortcuts | None:
         """Return shortcuts that also use bfloat16, if the hardware has it and `logits` stay close."""

@@ -118,13 +118,16 @@ class Survey(Interception):
 
 
 class Shortcuts(Interception):
-    """Channels-last convolutions, with the batch norms `norms` folded in, and in bfloat16 if `reduced`."""
+    """Channels-last convolutions, with the batch norms `norms` folded in, and in bfloat16 if `reduced`.
 
-    def __init__(self, norms: dict[Tensor, dict[str, Any]], *, reduced: bool = False) -> None:
+    With `direct`, every convolution is PyTorch's own.
+    """
+
+    def __init__(self, norms: dict[Tensor, dict[str, Any]], *, reduced: bool = False, direct: bool = False) -> None:
         handlers: Handlers = {F.conv2d: self._conv2d, F.batch_norm: self._batch_norm, Tensor.view: self._view}
         super().__init__(handlers | ({F.linear: self._linear} if reduced else {}))
         self.norms = norms
-        self.reduced = reduced
+        self.reduced, self._direct = reduced, direct
         self._folded = {call["running_mean"] for call in norms.values()}
         self._weights: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
         self._convolutions: dict[object, FixedConvolution] = {}
@@ -161,7 +164,7 @@ class Shortcuts(Interception):
             input = torch.cat([coarse, (input.detach() - coarse.detach()).bfloat16()], 1)
         weight, bias = self._prepared(weight, bias, doubled=doubled)
         ordinary = weight.is_cpu and weight.dtype == torch.float32 and input.ndim == 4 and args[2:] == ((1, 1), 1)
-        if not ordinary or isinstance(args[1], str):
+        if self._direct or not ordinary or isinstance(args[1], str):
             return F.conv2d(input.to(weight.dtype), weight, bias, *args, **kwargs)
         if (name := (weight, _pair(args[0]), _pair(args[1]))) not in self._convolutions:
             self._convolutions[name] = FixedConvolution(weight, bias, *name[1:])

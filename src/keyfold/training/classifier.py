@@ -128,7 +128,8 @@ def classifier_in(model: Model) -> Classifier | None:
 
 def predict_in_batches(model: Model, images: Tensor, batch_size: int = 1024) -> Response:
     """Return any model's labels for N images, and its N×K logits if it shows them, on the CPU."""
-    with open_oracle(model, images, fresh_seed(), tune=len(images) > 64, gradients=False) as oracle:
+    tune = len(images) > 64
+    with open_oracle(model, images, fresh_seed(), tune=tune, gradients=False, for_predictions=True) as oracle:
         size = min(batch_size, oracle.passes.chunk)
         parts = [oracle.respond(to_float(part.to(oracle.device))) for part in images.split(size)]
     scores = [part.scores.cpu() for part in parts if part.scores is not None]
