@@ -41,6 +41,7 @@ lint: .venv/ready
 # Finished measurements are kept in bench/.cache, so it goes on after an interruption.
 bench: $(PEERS)/ready
 	$(BENCH) bench.overhead
+	$(BENCH) bench.calls
 	$(BENCH) bench.attacks $(DATA) --models grey
 	$(BENCH) bench.attacks $(DATA) --models grey-robust --attacks pgd-linf pgd-l2 apgd-linf apgd-l2
 	$(BENCH) bench.attacks $(DATA) --models colour --attacks fgsm pgd-linf apgd-linf deepfool-l2 fmn-l2 ddn

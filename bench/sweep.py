@@ -24,7 +24,6 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import keyfold as kf
 from bench import jobs
-from bench.attacks.peers import adv_lib, foolbox, torchattacks
 from bench.common import print_table, timed, training_data, with_peak_memory
 from keyfold.cli.app import app
 from keyfold.data import Preprocessing
@@ -35,11 +34,6 @@ from keyfold.nets import ARCHITECTURES, architecture_for
 from tests.rigs.traffic import FORM, encoded, form, serving
 
 THREAT = "linf:1/255"
-PEERS = (
-    adv_lib("pgd_linf", ε=1 / 255, steps=5),
-    foolbox("LinfPGD", 1 / 255, steps=5),
-    torchattacks("PGD", eps=1 / 255, steps=5),
-)
 
 # name: network, shape, classes, numbers of images
 CASES = {
@@ -118,14 +112,6 @@ class Case:
         batch, shapes = (self.images[[0, 0]] / 255,), ({0: torch.export.Dim("N")},)
         torch.onnx.export(self.bare.eval(), batch, self.folder / "bare.onnx", dynamic_shapes=shapes, verbose=False)
 
-    def fastest_peer(self):
-        """Return the seconds of the fastest library's five steps on the same model."""
-        batches = [
-            (images / 255, labels)
-            for images, labels in zip(self.images.split(128), self.labels.split(128), strict=True)
-        ]
-        return min(_settled(lambda peer=peer: [peer.run(self.model, *one) for one in batches]) for peer in PEERS)
-
 
 def _with_files(command, *options):
     return lambda case: case.command(
@@ -184,8 +170,7 @@ def measure(name, options):
             seconds = timed(work, "cpu")[1]
     bare = sum(passes * case.pass_seconds(kind) for kind, passes in needed(feature, int(count), made).items())
     bare = _settled(case.export_bare) if feature.startswith("export") else bare
-    peer = case.fastest_peer() if feature == "PGD-5, API" else None
-    return {"seconds": seconds, "bare": bare, "peer": peer, "memory": memory}
+    return {"seconds": seconds, "bare": bare, "memory": memory}
 
 
 def main():
@@ -207,14 +192,11 @@ def main():
             row["name"],
             f"{row['seconds']:.3g}",
             f"{row['seconds'] / row['bare']:.2f}",
-            f"{row['peer'] / row['seconds']:.2f}" if row["peer"] else "",
             row["memory"] >> 20,
         ]
         for row in jobs.run_all(measure, [name for name in names if re.search(options.only, name)], options)
     ]
-    print_table(
-        ["case, images, feature, route", "seconds", "times the bare passes", "peer / ours", "peak MiB added"], rows
-    )
+    print_table(["case, images, feature, route", "seconds", "times the bare passes", "peak MiB added"], rows)
 
 
 if __name__ == "__main__":
