@@ -33,9 +33,9 @@ OUTSIDE = {
 }
 # name: the bundle, its data, the number of images
 TRAINED = {
-    "certified, 1,000": ("Fashion-MNIST-certified", "fashion", 1000),
-    "certified, 1,000, no proofs": ("Fashion-MNIST-certified", "fashion", 1000),
-    "certified, 10,000": ("Fashion-MNIST-certified", "fashion", 10_000),
+    "MNIST, certified, 1,000": ("MNIST-certified", "mnist", 1000),
+    "MNIST, certified, 10,000": ("MNIST-certified", "mnist", 10_000),
+    "MNIST, certified, 1,000, no proofs": ("MNIST-certified", "mnist", 1000),
     "flowers": ("flowers", "flowers", 8),
 }
 

@@ -96,7 +96,7 @@ def attack(
         "tune": len(images) * steps >= _WORTH_TUNING,
         "repeats": min(_MOST_REPEATS, len(images) * steps // _PASSES_PER_REPEAT),
         "gradients": method.access == Access.GRADIENTS,
-        "remember": True,
+        "remember": method.access == Access.GRADIENTS,
     }
     with open_oracle(model, images, seed, **options) as oracle:
         labels = check_labels(labels, len(images), oracle.classes)

@@ -51,6 +51,8 @@ def attack(
     loss: Annotated[str | None, _setting("ce, margin or dlr.")] = None,
     momentum: Annotated[float | None, _setting("The share of PGD's past direction that is kept.")] = None,
     random_start: Annotated[bool | None, _setting("Start PGD at random.", "--random-start/--no-random-start")] = None,
+    noise: Annotated[float | None, _setting("The deviation of the noise that AnnealedPGD starts with.")] = None,
+    widening: Annotated[float | None, _setting("How many times the budget AnnealedPGD starts with.")] = None,
     candidates: Annotated[int | None, _setting("How many wrong classes APGD, FAB or DeepFool tries.")] = None,
     overshoot: Annotated[float | None, _setting("The share by which DeepFool stretches a step.")] = None,
     searches: Annotated[int | None, _setting("How many constants C&W tries.")] = None,
