@@ -90,13 +90,24 @@ def processor_time(work):
     return work(), time.process_time() - started
 
 
-def survive_autoattack(model, images, labels, threat, batch=128):
+def survive_autoattack(model, images, labels, threat):
     """Mark the images that the model gets right, both clean and after standard AutoAttack."""
     peer = AutoAttack(model, norm=threat.name.capitalize(), eps=threat.budget, seed=0, device=images.device)
     for targeted in (peer.apgd_targeted, peer.fab):
         targeted.n_target_classes = min(targeted.n_target_classes, model(images[:1]).shape[1] - 1)
-    found, _ = peer.run_standard_evaluation(images, labels, batch_size=batch if images.is_cpu else len(images))
+    found, _ = peer.run_standard_evaluation(images, labels, batch_size=128 if images.is_cpu else len(images))
     return ((model(found).argmax(1) == labels) & (model(images).argmax(1) == labels)).cpu()
+
+
+def kept_autoattack(model, images, labels, threat, frozen=False):
+    """Return the marks of `survive_autoattack` and its processor seconds. They are measured once, and kept."""
+    kept = Path("bench/.cache/autoattack") / f"{digest_of(model, images, threat)}.json"
+    if not kept.exists():
+        peer = frozen_for_queries(model, images) if frozen else model
+        marks, seconds = processor_time(lambda: survive_autoattack(peer, images, labels, threat))
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps([marks.tolist(), seconds]))
+    return json.loads(kept.read_text())
 
 
 def measure(name, options):
@@ -105,13 +116,7 @@ def measure(name, options):
     count = COUNTS.get(title, USUAL_COUNTS)[norm == "L2"]
     threat = kf.Linf(budgets[0]) if norm == "Linf" else kf.L2(budgets[1])
     images, labels = to_float(images[:count]).to(options.device), labels[:count].to(options.device)
-    kept = Path("bench/.cache/autoattack") / f"{digest_of(model, images, threat)}.json"
-    if not kept.exists():
-        peer = frozen_for_queries(model, images) if title == "flowers" else model
-        marks, seconds = processor_time(lambda: survive_autoattack(peer, images, labels, threat))
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps([marks.tolist(), seconds]))
-    marks, peer_seconds = json.loads(kept.read_text())
+    marks, peer_seconds = kept_autoattack(model, images, labels, threat, frozen=title == "flowers")
     audit = partial(kf.audit, model, threat=threat, attackers=["white_box"], allow_chance=True)
     audit((images[:2], labels[:2]), effort="quick")  # loads the kernels
     report, seconds = processor_time(lambda: audit((images, labels)))

@@ -125,15 +125,14 @@ def measure(name, options):
     data = kf.load_data(data, preprocessing=model.preprocessing, trained_on=model.trained_on)
     images, labels = (part.to(options.device) for part in data.test[: options.images])
     if check == "AutoAttack":
-        from bench.audit import frozen_for_queries, survive_autoattack  # only this check needs the peers
+        from bench.audit import kept_autoattack  # only this check needs the peers
 
-        images, labels = images[: options.autoattack], labels[: options.autoattack]
-        # Batches that fit the cache make AutoAttack faster on a CPU, and change nothing else.
-        batch = max(8, (1 << 19) // images[0].numel())
-        victim = frozen_for_queries(model, images[:batch] / 255) if model.recipe.pretrained and images.is_cpu else model
-        peer = partial(survive_autoattack, victim, images / 255, labels, threat, batch)
-        still_robust, seconds = timed(peer, options.device)
-        return {check: float(still_robust.float().mean()), "AutoAttack, s": seconds, "theirs": still_robust.tolist()}
+        # On a CPU, photographs take hours. Small parts fit the cache, and each is kept when it is done.
+        slow = model.recipe.pretrained and images.is_cpu
+        parts = torch.arange(options.autoattack).split(10 if slow else options.autoattack)
+        runs = [kept_autoattack(model, images[rows] / 255, labels[rows], threat, frozen=slow) for rows in parts]
+        theirs = [mark for marks, _ in runs for mark in marks]
+        return {check: sum(theirs) / len(theirs), "AutoAttack, s": sum(took for _, took in runs), "theirs": theirs}
     if check == "corruptions":
         return {"all clean": accuracy(model, *data.test)} | {
             name: accuracy(model, torch.cat(list(corrupted(data.test.images, change))), data.test.labels)

@@ -15,7 +15,7 @@ from bench.attacks.cases import cases
 from bench.attacks.networks import SETTINGS, Counted, OutOfTime, prepared
 from bench.common import clock, timed, with_peak_memory
 from keyfold.core.losses import Goal
-from keyfold.core.shortcuts import keep_freed_memory
+from keyfold.support.memory import keep_freed_memory
 
 OURS = "keyfold"
 _PEER_BATCHES = (50, 100, 200, 500)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from keyfold.core.adapter import Adapter, ModelTraits
 from keyfold.core.losses import Goal, Loss
-from keyfold.core.passes import Passes
+from keyfold.core.passes import Passes, scores_of
 from keyfold.core.probe import blaming_the_model, probe_model, watching_generators
 from keyfold.core.recognition import Probed, Recognition
 from keyfold.core.replay import can_replay
@@ -117,8 +117,7 @@ class Oracle:
         """Return an oracle of labels alone, whose `rough` answers come from bfloat16 if that is fast and accurate."""
         other = self.limited(Access.LABELS)
         if self.shows_scores and not self.randomised:
-            scores: Any = lambda images: self.victim.respond(images).scores  # noqa: E731
-            other._bfloat16_labels = self.passes.in_bfloat16(scores, backward=False)
+            other._bfloat16_labels = self.passes.in_bfloat16(scores_of(self.victim), backward=False)
         return other
 
     def answers_roughly(self, count: int) -> bool:
@@ -235,28 +234,19 @@ def open_oracle(
         with victim.borrowed(seed, device):
             sample = sample.to(device, copy=True)
             recognition = Recognition(victim, sample, (tune, gradients, repeats)) if remember else None
-            known = recognition and recognition.known
-            traits = known.traits if known else traits
+            traits = recognition.known.traits if recognition and recognition.known else traits
             victim.traits = traits or probe_model(victim, sample, repeats=repeats, gradient=gradients)
             oracle = Oracle(victim, device, victim.traits)
             oracle.passes.for_predictions = for_predictions
             ordinary = victim.traits == ModelTraits(classes=oracle.classes, batch_size=len(sample))
-            adopt = partial(oracle.passes.adopt, sample=sample, replay=tune and ordinary and can_replay(victim, device))
-            if recognition and known:
-                adopt(known.tuning, recognition.survey)
-                if (
-                    known.tuning.folds
-                    and recognition.survey.norms
-                    and not recognition.is_unchanged_by(oracle.passes.exact)
-                ):
-                    known = None
-            if not known:
+            if not (recognition and recognition.restore_tuning(oracle.passes)):
                 backward = gradients and victim.traits.gradient == "own"
                 with blaming_the_model(sample):
-                    tuning, survey = oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward)
-                adopt(tuning, survey)
+                    tuning = oracle.passes.tune(victim, sample, shortcuts=tune, backward=backward)
                 if recognition and ordinary:
                     recognition.remember(Probed(victim.traits, tuning))
+            if tune and ordinary and can_replay(victim, device):
+                oracle.passes.record_graphs()
             try:
                 yield oracle
             finally:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from keyfold.core.bpda import Forward
 from keyfold.core.replay import Replays, Work
-from keyfold.core.shortcuts import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16, keep_freed_memory
+from keyfold.core.shortcuts import SAME, Shortcuts, Survey, agrees, has_fast_bfloat16
 from keyfold.core.victim import Victim
+from keyfold.support.memory import keep_freed_memory
 from keyfold.support.seeds import fork_rng
 
 # bfloat16 is dropped if it moves the logits by more than this share of their spread.
@@ -27,8 +28,13 @@ class Tuning(NamedTuple):
     folds: bool | None
 
 
+def scores_of(victim: Victim) -> Forward:
+    """Return the scores of a `victim` that shows them, as a function of the images."""
+    return lambda images: cast(Tensor, victim.respond(images).scores)
+
+
 class Passes:
-    """Runs a model's batches. Until `adopt` is called they run whole and unchanged, as a model in training needs."""
+    """Runs a model's batches. Until they are tuned they run whole and unchanged, as a model in training needs."""
 
     def __init__(self, device: torch.device, *, randomised: bool) -> None:
         self.device, self._randomised = device, randomised
@@ -44,26 +50,31 @@ class Passes:
         self._survey = Survey()
         self._replays: Replays | None = None
 
-    def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool) -> tuple[Tuning, Survey]:
+    def tune(self, victim: Victim, sample: Tensor, *, shortcuts: bool, backward: bool) -> Tuning:
         """Choose the batch size and, with `shortcuts`, those that keep the logits of `sample` and its `backward`."""
-        self.sample, folds = sample, None
         with Survey() as survey, self.same_randomness():
             expected = victim.respond(sample).scores
-        if shortcuts and expected is not None:
-            # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
-            tolerance = SAME if self.device.type == "cpu" else 50 * SAME
-            scores: Any = lambda images: victim.respond(images).scores  # noqa: E731
-            modes = {one: self._shortcuts(survey, folds=one) for one in (True, False)}
-            safe = (one for one in modes if self._matches(scores, modes[one], expected, tolerance, backward=backward))
-            folds = next(safe, None)
-        return Tuning(survey.chunk(sample), survey.compute_bound(sample), folds), survey
+        self.adopt(tuning := Tuning(survey.chunk(sample), survey.compute_bound(sample), None), survey, sample)
+        if not shortcuts or expected is None:
+            return tuning
+        # cuDNN multiplies in TF32 by default, so on a GPU two layouts differ by more than float32 rounding.
+        tolerance = SAME if self.device.type == "cpu" else 50 * SAME
+        for folds in (True, False):
+            mode = self._shortcuts(survey, folds=folds)
+            if self._matches(scores_of(victim), mode, expected, tolerance, backward=backward):
+                self.exact = mode
+                return tuning._replace(folds=folds)
+        return tuning
 
-    def adopt(self, tuning: Tuning, survey: Survey, sample: Tensor, *, replay: bool) -> None:
-        """Run passes as `tuning` says, on the weights that `survey` saw. With `replay`, record CUDA graphs."""
+    def adopt(self, tuning: Tuning, survey: Survey, sample: Tensor) -> None:
+        """Run passes as `tuning` says, on the weights that `survey` saw."""
         keep_freed_memory()
         self.chunk, self.compute_bound, self._survey, self.sample = tuning.chunk, tuning.compute_bound, survey, sample
         self.exact = nullcontext() if tuning.folds is None else self._shortcuts(survey, folds=tuning.folds)
-        self._replays = Replays(_PASSES_BEFORE_REPLAY) if replay else None
+
+    def record_graphs(self) -> None:
+        """Replay the small passes that recur, as CUDA graphs."""
+        self._replays = Replays(_PASSES_BEFORE_REPLAY)
 
     def _shortcuts(self, survey: Survey, *, folds: bool) -> Shortcuts:
         return Shortcuts(survey.norms if folds else {}, direct=self.for_predictions)

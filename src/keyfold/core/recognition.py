@@ -4,7 +4,6 @@ New weights leave those calls as they were. Noise, rounding, a softmax or a cut 
 switch for it is kept. Whether batch norms may be folded can depend on the weights, so that is checked again.
 """
 
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.core.adapter import Adapter, ModelTraits
-from keyfold.core.passes import Tuning
+from keyfold.core.passes import Passes, Tuning
 from keyfold.core.probe import GradientCuts, watching_generators
 from keyfold.core.shortcuts import SAME, Survey, agrees
 from keyfold.core.victim import Victim
@@ -34,9 +33,9 @@ class Recognition:
     """Holds in `known` what an earlier call with the same `options` found out about the model, if any did."""
 
     def __init__(self, victim: Adapter, sample: Tensor, options: object) -> None:
-        self.survey, self.known = Survey(), None
+        self._survey, self.known = Survey(), None
         self._name: object = None
-        self._victim, self._image = victim, sample[:1]
+        self._victim, self._sample = victim, sample
         # TorchScript hides its calls.
         if not isinstance(victim.model, nn.Module) or any(
             isinstance(part, torch.jit.ScriptModule) for part in victim.modules()
@@ -47,9 +46,9 @@ class Recognition:
                 watching_generators(None, sample.device) as drew,
                 torch.enable_grad(),
                 GradientCuts() as cuts,
-                self.survey,
+                self._survey,
             ):
-                rows, _ = victim.raw_outputs(self._image.clone().requires_grad_())
+                rows, _ = victim.raw_outputs(sample[:1].clone().requires_grad_())
         except Exception:  # The probe says why, or finds a batch that works.
             return
         finally:
@@ -59,13 +58,18 @@ class Recognition:
         cut = cuts.found and not isinstance(victim.model, Victim)
         if not (drew or changed or cut) and self._rows.isfinite().all():
             self._held = _probed.setdefault(victim.model, {})
-            self._name = tuple(self.survey.calls), sample.shape, sample.device, options
+            self._name = tuple(self._survey.calls), sample.shape, sample.device, options
             self.known = self._held.get(self._name)
 
-    def is_unchanged_by(self, shortcuts: AbstractContextManager[object]) -> bool:
-        """Tell whether the pass gives the same outputs with `shortcuts`."""
-        with shortcuts:
-            return agrees(lambda image: self._victim.raw_outputs(image)[0], self._image, self._rows, SAME)
+    def restore_tuning(self, passes: Passes) -> bool:
+        """Give `passes` the known tuning, and tell whether there is one that still suits the weights."""
+        if self.known is None:
+            return False
+        passes.adopt(self.known.tuning, self._survey, self._sample)
+        if not (self.known.tuning.folds and self._survey.norms):
+            return True
+        with passes.exact:
+            return agrees(lambda image: self._victim.raw_outputs(image)[0], self._sample[:1], self._rows, SAME)
 
     def remember(self, probed: Probed) -> None:
         """Keep `probed` for later calls."""

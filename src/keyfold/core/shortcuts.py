@@ -46,15 +46,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each pass's activations back to the system, only to fault them in again.
-
-    glibc keeps freed blocks up to the largest size that it has seen freed (32 MB at most), so free one that large.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
 class Interception(TorchFunctionMode):
     """Hands the torch calls named in `handlers` to them, and lets the rest through."""
 

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from keyfold.core.replay import Replays, can_replay
-from keyfold.core.shortcuts import has_fast_bfloat16, keep_freed_memory
+from keyfold.core.shortcuts import has_fast_bfloat16
 from keyfold.core.victim import Victim
 from keyfold.data import Split
 from keyfold.support.checkpoints import Checkpoints, Tensors, nested, section
 from keyfold.support.errors import ModelError, require
+from keyfold.support.memory import keeping_all_freed_memory
 from keyfold.support.progress import note, progress
 from keyfold.support.seeds import derive_seed, fork_rng, generator_for, seed_globals
 from keyfold.threats import budgeted
@@ -55,8 +56,7 @@ def fit(name: str, part: nn.Module, objective: Objective, run: TrainingRun, seed
 
     Every epoch has its own seed, so a resumed run repeats an unbroken one. Return the history for `report_epochs`.
     """
-    keep_freed_memory()
-    with torch.inference_mode(False), fork_rng(seed, device), _only(part, objective.model):
+    with keeping_all_freed_memory(), torch.inference_mode(False), fork_rng(seed, device), _only(part, objective.model):
         (loop := _Loop(name, part, objective, run, device)).train(seed)
     objective.model.eval()
     return loop.history
@@ -64,8 +64,7 @@ def fit(name: str, part: nn.Module, objective: Objective, run: TrainingRun, seed
 
 def seconds_per_epoch(part: nn.Module, objective: Objective, run: TrainingRun, device: torch.device) -> float:
     """Time a few steps, which spoil the weights of `part`, and return how long an epoch takes with its validation."""
-    keep_freed_memory()
-    with torch.inference_mode(False), fork_rng(0, device), _only(part, objective.model):
+    with keeping_all_freed_memory(), torch.inference_mode(False), fork_rng(0, device), _only(part, objective.model):
         loop, times = _Loop("", part, objective, run, device), [time.perf_counter()]
         for loss in itertools.chain.from_iterable(loop.steps(loop.epochs - 1, 0) for _ in range(_TIMED_STEPS)):
             float(loss)  # This waits for a GPU.

@@ -26,8 +26,10 @@ def _batch_statistics(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
     def record(norm: Any, inputs: tuple[Tensor]) -> None:
         values = inputs[0].float()
         axes = [axis for axis in range(values.ndim) if axis != 1]
-        statistics[norm.running_mean] = mean = values.mean(axes)
-        statistics[norm.running_var] = (values.square().mean(axes) - mean.square()).clamp_min(0)
+        # The backward pass of a sum is free, where that of a mean divides every value.
+        count = values.numel() // values.shape[1]
+        statistics[norm.running_mean] = mean = values.sum(axes) / count
+        statistics[norm.running_var] = ((values * values).sum(axes) / count - mean.square()).clamp_min(0)
 
     with ExitStack() as stack:
         for part in model.modules():

@@ -223,7 +223,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
         Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=12, **_PLANNED),
-        Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=18, **_FOR_PROOFS),
+        Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=20, **_FOR_PROOFS),
     )
 }
 
