@@ -8,7 +8,7 @@ import scipy.stats
 from evaluation.test_figures import exact, kinds, linear
 
 import keyfold as kf
-from keyfold.evaluation import auditor, phases, timetable
+from keyfold.evaluation import auditor, certification, phases, timetable
 
 THREAT = kf.Linf(0.015)
 MODEL, IMAGES, LABELS, MARGINS, GAPS = linear(3, count=200)
@@ -97,3 +97,13 @@ def test_images_that_are_sorted_by_class_are_not_cut_short(clock):
     order = LABELS.argsort()
     report = kf.audit(MODEL, (IMAGES[order], LABELS[order]), THREAT, effort="quick", minutes=2)
     assert report.attacked == {"white_box": 200} and "does not fit" in report.not_run["label_queries"]
+
+
+def test_proofs_keep_to_the_time_on_images_that_are_sorted_by_class(clock, monkeypatch):
+    monkeypatch.setattr(certification, "time", phases.time)
+    monkeypatch.setattr(certification.Prover, "batch", 50)
+    order = LABELS.argsort()
+    options = {"attackers": "white_box", "effort": "quick", "minutes": 2, "certify": True}
+    report = kf.audit(MODEL, (IMAGES[order], LABELS[order]), THREAT, **options)
+    assert "proofs_out_of_time" in kinds(report)
+    assert 0 < report.certified_accuracy <= float(exact(THREAT, IMAGES, MARGINS, GAPS).float().mean())

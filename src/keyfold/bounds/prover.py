@@ -92,7 +92,7 @@ class Prover:
         """How many images to give `prove` at once."""
         return max(1, min(256, _NEURONS_AT_ONCE // self._neurons))
 
-    def prove(self, images: Tensor, labels: Tensor, worthwhile: Tensor, *, branching: bool = True) -> Proofs:
+    def prove(self, images: Tensor, labels: Tensor, worthwhile: Tensor, *, branching: bool) -> Proofs:
         """Bound the images under every threat. Only `worthwhile` ones get more than interval bounds."""
         verdicts = torch.full_like(labels, _Verdict.PROVED)
         with _ieee_float32():

@@ -36,8 +36,10 @@ class Certification:
                 self.obstacle = f"the model cannot be bounded: {error}"
                 return
             self._device, self._batches = oracle.device, torch.arange(len(test)).split(self._prover.batch)
-            for rows in self._batches:
-                self.by_intervals[rows] = self._prove(rows, torch.zeros_like(rows).bool(), branching=False).proved
+            with progress("Interval bounds", len(test)) as advance:
+                for rows in self._batches:
+                    self.by_intervals[rows] = self._prove(rows, torch.zeros_like(rows).bool(), branching=False).proved
+                    advance(len(rows))
 
     def _oracle(self) -> AbstractContextManager[Oracle]:
         return open_oracle(self._config.model, self._test.images, tune=False, traits=self._config.traits)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from keyfold.evaluation.efforts import CERTIFIED
 from keyfold.support.progress import duration_text
 
 FEWEST_IMAGES = 50
@@ -69,7 +70,8 @@ class Timetable:
 
     def deadline(self, attacker: str, following: int) -> float:
         """Return the time on `time.monotonic` by which `attacker` should end, with so many others to follow it."""
-        if attacker in self.unhurried or not self.mixed:
+        # Proofs that are cut short still bound the accuracy on all images.
+        if attacker in self.unhurried or not (self.mixed or attacker == CERTIFIED):
             return math.inf
         share = 1 / (1 + following)
         if attacker == "white_box":
