@@ -34,10 +34,26 @@ def test_the_blur_is_scipys_gaussian_filter():
 
 def test_distortions_change_every_image_and_go_both_ways():
     images = 0.3 + 0.4 * torch.rand(400, 3, 12, 16, generator=seeded())
-    changed = distorted(images, seeded(1))
+    changed, _ = distorted(images, seeded(1))
     brighter = changed.mean((1, 2, 3)) - images.mean((1, 2, 3))
     assert changed.min() >= 0 and changed.max() <= 1 and brighter.min() < -0.2 and brighter.max() > 0.15
     assert ((changed - images).flatten(1).abs().amax(1) > 1e-3).float().mean() > 0.95
+
+
+def test_the_gain_is_the_factor_by_which_a_smooth_pattern_is_scaled():
+    # The pattern has no mean, and the same noise and turn are drawn for it as for the flat images.
+    flat = torch.full((300, 1, 40, 40), 0.5)
+    pattern = 0.01 * torch.linspace(-1, 1, 40).expand_as(flat)
+    (plain, gain), (marked, _) = (distorted(images, seeded(2)) for images in (flat, flat + pattern))
+    sizes = [part[..., 10:-10, 10:-10].flatten(1).norm(dim=1) for part in (marked - plain, pattern)]
+    assert gain.min() < 0.35 and gain.max() == 1
+    torch.testing.assert_close(sizes[0] / sizes[1], gain.flatten(), atol=0, rtol=0.1)
+
+
+def test_photographs_are_made_faint_more_often():
+    images = torch.rand(500, 3, 4, 4, generator=seeded())
+    usual, photographs = (distorted(images, seeded(), photographs=one)[1] < 1 for one in (False, True))
+    assert photographs.float().mean() > usual.float().mean() + 0.2
 
 
 def test_most_of_a_batch_gets_the_budget_a_tail_gets_more_and_the_distorted_get_none(small_data, monkeypatch):
@@ -49,11 +65,13 @@ def test_most_of_a_batch_gets_the_budget_a_tail_gets_more_and_the_distorted_get_
     assert float((sizes[:, :12] > 0.1001).float().mean()) == pytest.approx(0.25, abs=0.07)
 
 
-def test_without_a_tone_curve_the_distorted_are_attacked_too(small_data, monkeypatch):
+def test_without_a_tone_curve_the_distorted_are_attacked_in_proportion_to_their_gain(small_data, monkeypatch):
     seen, loss = [], objectives.Online.loss
-    monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[2] - call[1].images) or loss(*call))
+    monkeypatch.setattr(objectives.Online, "loss", lambda *call: seen.append(call[1:]) or loss(*call))
     quick(small_data, examples=Adversarial(ramp=0), tone=False)
-    assert seen and all(kf.Linf().size(change).min() > 0.0999 for change in seen)
+    sizes = torch.cat([kf.Linf().size(examples - batch.images) for batch, examples in seen])
+    torch.testing.assert_close(sizes, 0.1 * torch.cat([batch.gain.flatten() for batch, _ in seen]))
+    assert sizes.min() < 0.05 < 0.0999 < sizes.median()
 
 
 def test_the_robust_recipe_withstands_more_light_and_a_larger_budget(trained, small_data):

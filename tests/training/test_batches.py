@@ -37,10 +37,10 @@ def test_a_stored_perturbation_stays_with_its_pixels_under_another_augmentation(
     images[..., 2:-2, 2:-2] = torch.rand(5, *shape, generator=seeded(0))
     memory, rows = PerturbationMemory(5, images.shape[1:], CPU), torch.arange(5)
     first, places = shifted(images, shift, flip, seeded(1))
-    memory.store(Batch(first, rows, rows, places), first * 0.1)
+    memory.store(Batch(first, rows, rows, rows, places), first * 0.1)
     second, places = shifted(images, shift, flip, seeded(2))
     torch.testing.assert_close(
-        memory.recall(Batch(second, rows, rows, places)), second * 0.1, atol=0.1 / 254, rtol=1e-4
+        memory.recall(Batch(second, rows, rows, rows, places)), second * 0.1, atol=0.1 / 254, rtol=1e-4
     )
 
 
@@ -48,7 +48,7 @@ def test_the_memory_is_one_byte_a_value_and_bounded(monkeypatch):
     assert PerturbationMemory(100, (3, 8, 8), CPU).codes.nbytes == 100 * 3 * 8 * 8
     monkeypatch.setattr(batches, "_MOST_REMEMBERED", 1000)
     memory, rows = PerturbationMemory(10**9, (1, 10, 10), CPU), torch.tensor([123_456_789])
-    batch = Batch(torch.zeros(1, 1, 10, 10), rows, rows)
+    batch = Batch(torch.zeros(1, 1, 10, 10), rows, rows, rows)
     memory.store(batch, torch.ones(1, 1, 10, 10))
     assert memory.codes.nbytes == 1000
     torch.testing.assert_close(memory.recall(batch), torch.ones(1, 1, 10, 10))

@@ -119,10 +119,13 @@ def test_a_folder_of_photographs_is_shrunk_and_its_bundle_opens_with_no_download
 
 
 @pytest.mark.parametrize(
-    ("count", "minutes", "side"), [(300, None, 224), (3000, None, 128), (3000, 30, 192), (50_000, 30, 128)]
+    ("count", "minutes", "sides"),
+    [(300, None, (224, 224)), (3000, None, (128, 128)), (3000, 30, (192, 128)), (50_000, 30, (128, 128))],
 )
-def test_few_photographs_or_more_minutes_keep_more_pixels(count, minutes, side):
-    assert planning.photograph_size(CPU, minutes).for_count(count).side == side
+def test_few_photographs_or_more_minutes_keep_more_pixels(count, minutes, sides, monkeypatch):
+    for bfloat16, side in zip((True, False), sides, strict=True):
+        monkeypatch.setattr(planning, "has_fast_bfloat16", lambda _, bfloat16=bfloat16: bfloat16)
+        assert planning.photograph_size(CPU, minutes).for_count(count).side == side
 
 
 def test_surrogates_start_from_the_same_weights(stand_in):

@@ -10,6 +10,8 @@ from keyfold.support.images import warped
 # The strongest distortions, on pixels in [0, 1]. Each applies with this chance, and at least one always does.
 _TURN_DEGREES, _BLUR_PIXELS, _LEAST_CONTRAST, _LEAST_LIGHT, _BRIGHTNESS, _NOISE = 10, 1.1, 0.4, 0.5, 0.2, 0.12
 _CHANCE = 0.25
+# A robust network for photographs loses most on faint ones, so their contrast is cut this many times as often.
+_CONTRAST_IN_PHOTOGRAPHS = 2.5
 # A crop's aspect ratio differs from the image's by a factor of up to e to this power.
 _LOG_ASPECT = 0.2
 
@@ -57,9 +59,14 @@ def _gaussian(length: int, deviation: Tensor) -> Tensor:
     return torch.softmax(exponents.clamp_min(-30), -1)
 
 
-def distorted(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Turn, blur, relight or add noise to each image, as another camera or another day would."""
+def distorted(images: Tensor, generator: torch.Generator, *, photographs: bool = False) -> tuple[Tensor, Tensor]:
+    """Turn, blur, relight or add noise to each image, as another camera or another day would.
+
+    Return the images and `Batch.gain`.
+    """
     draws, coins = _uniform(12, images, generator)[..., None, None, None].chunk(2)
+    if photographs:
+        coins[3] /= _CONTRAST_IN_PHOTOGRAPHS  # The coins are in the order in which `signed` is unpacked.
     applies = (coins < _CHANCE) | (coins == coins.amin(0))
     # The root favours strong distortions, since weak ones teach little.
     signed = (2 * draws - 1).sign() * (2 * draws - 1).abs().sqrt() * applies
@@ -70,6 +77,7 @@ def distorted(images: Tensor, generator: torch.Generator) -> Tensor:
     images = warped(images, cos, -sin * height / width, zero, sin * width / height, cos, zero)
 
     images = _gaussian(height, blur * _BLUR_PIXELS) @ images @ _gaussian(width, blur * _BLUR_PIXELS).mT
-    images = images.lerp(images.mean((1, 2, 3), keepdim=True), contrast * (1 - _LEAST_CONTRAST))
-    images = images * (1 - light * (1 - _LEAST_LIGHT)) + brightness * _BRIGHTNESS
-    return images.addcmul_(noise * _NOISE, torch.empty_like(images).normal_(generator=generator)).clamp_(0, 1)
+    contrast, light = 1 - contrast * (1 - _LEAST_CONTRAST), 1 - light * (1 - _LEAST_LIGHT)
+    images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast) * light + brightness * _BRIGHTNESS
+    images.addcmul_(noise * _NOISE, torch.empty_like(images).normal_(generator=generator))
+    return images.clamp_(0, 1), contrast * light

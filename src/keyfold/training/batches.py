@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from keyfold.support.errors import DataError
 from keyfold.support.images import check_images, per_image, shape_text, to_float
 from keyfold.threats.norm import TINY
 from keyfold.training.augmentation import cropped, distorted, gather_pixels, shifted
-from keyfold.training.recipe import Recipe
+from keyfold.training.recipe import Recipe, is_photograph
 
 _SHARE_OF_GPU = 0.25
 _MOST_REMEMBERED = 1 << 30
@@ -25,17 +26,19 @@ _MOST_REMEMBERED = 1 << 30
 class Batch:
     """N augmented float images, their labels, and their `rows` in the training set.
 
+    `gain` (N×1×1×1) is the factor by which the distortions have scaled the differences between pixels.
     `places` (N×1×H·W), if there was any augmentation, gives the stored pixel that each shown pixel stands for.
     """
 
     images: Tensor
     labels: Tensor
     rows: Tensor
+    gain: Tensor
     places: Tensor | None = None
 
     def __getitem__(self, part: slice | Tensor) -> "Batch":
         places = None if self.places is None else self.places[part]
-        return Batch(self.images[part], self.labels[part], self.rows[part], places)
+        return Batch(self.images[part], self.labels[part], self.rows[part], self.gain[part], places)
 
 
 class BatchLoader:
@@ -54,13 +57,13 @@ class BatchLoader:
         order = torch.randperm(len(self.labels), generator=generator, device=self.device)
         order = order[: self.steps * self.size].view(self.steps, self.size)
         for rows, stored in zip(order, order.to(self.images.device), strict=True):
-            images, places = self._augmented(
+            images, gain, places = self._augmented(
                 to_float(self.images[stored].to(self.device, non_blocking=True)), generator
             )
-            yield Batch(images, self.labels[rows], rows, places)
+            yield Batch(images, self.labels[rows], rows, gain, places)
 
-    def _augmented(self, images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
-        recipe, places = self.recipe, None
+    def _augmented(self, images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor | None]:
+        recipe, gain, places = self.recipe, images.new_ones(len(images), 1, 1, 1), None
         if recipe.transform:
             images = apply_transform(recipe.transform, images)
         if recipe.crop and recipe.crop < 1:
@@ -68,8 +71,10 @@ class BatchLoader:
         if recipe.shift or recipe.flip:
             images, places = shifted(images, recipe.shift or 0, bool(recipe.flip), generator)
         if count := distorted_count(recipe):
-            images = torch.cat([images[:-count], distorted(images[-count:], generator)])
-        return images, places
+            photographs = is_photograph(cast(Shape, images.shape[1:]))
+            changed, gain[-count:] = distorted(images[-count:], generator, photographs=photographs)
+            images = torch.cat([images[:-count], changed])
+        return images, gain, places
 
 
 def distorted_count(recipe: Recipe) -> int:

@@ -214,13 +214,18 @@ class Online(Objective):
         return threat.render(batch.images, search.best)
 
     def _stretch(self, batch: Batch, threat: Threat, state: StepState) -> Tensor | None:
-        """Return by how much each image's budget is multiplied: 1, or for the share `tail` up to `_LONGEST_TAIL`."""
-        if not (self.settings.tail and threat.moves_every_pixel):
+        """Return by how much each image's budget is multiplied: its gain, and for the share `tail` up to twice that.
+
+        Under the whole budget, a faint image is so hard that the network also gets it wrong when it is clean.
+        """
+        if not threat.moves_every_pixel:
             return None
+        if not self.settings.tail:
+            return batch.gain
         change = threat.typical_change(batch.images.shape[1:]) / state.share
         most = max(1, min(_LONGEST_TAIL, _LARGEST_CHANGE / change))
         draw = torch.rand(len(batch.labels), 1, 1, 1, generator=state.generator, device=batch.images.device)
-        return 1 + (most - 1) * (1 - draw / self.settings.tail).clamp_min(0)
+        return batch.gain * (1 + (most - 1) * (1 - draw / self.settings.tail).clamp_min(0))
 
     def loss(self, batch: Batch, examples: Tensor) -> Tensor:
         if not self.settings.trades:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from keyfold.bounds.propagation import can_bound
+from keyfold.core.shortcuts import has_fast_bfloat16
 from keyfold.data import Data, load_data
 from keyfold.data.decoding import AtMost
 from keyfold.nets import Architecture, Shape, architecture_for, build_network
@@ -25,11 +26,12 @@ Arch = str | Factory | Architecture | None
 
 # How many pixels a pretrained network trains on in a minute, roughly: on two cores with bfloat16, and on a GPU.
 _CPU_PIXELS, _GPU_PIXELS = 6e7, 2.5e9
+_SLOWER_IN_FLOAT32 = 2.5
 _USUAL_MINUTES = 7
 # Once a run has this many epochs, larger images gain more than further epochs do.
 _ENOUGH_EPOCHS = 15
 # Without an attack the run is shorter, as it has less to learn.
-_CLEAN_SHARE = 0.25
+_CLEAN_SHARE = 0.5
 _FILTER_VALUES = 1 << 19  # A filter is fitted to about so many pixel values.
 
 
@@ -53,7 +55,11 @@ def _settled(data: Data, recipe: Recipe, architecture: Architecture) -> Plan:
 
 
 def _pixels(device: torch.device, minutes: float | None) -> float:
-    return (minutes or _USUAL_MINUTES) * (_CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS)
+    """Return the work for `minutes`. The usual plan is the same with and without bfloat16, and only takes longer."""
+    speed = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+    if minutes is None:
+        return _USUAL_MINUTES * speed
+    return minutes * speed / (1 if has_fast_bfloat16(device) else _SLOWER_IN_FLOAT32)
 
 
 def photograph_size(device: torch.device, minutes: float | None) -> AtMost:

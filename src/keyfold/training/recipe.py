@@ -25,7 +25,9 @@ AUTO = "auto"
 _RATES = {"muon": 0.01, "adam": 0.003, "sgd": 0.1}
 # SGD adds its decay to the gradient, where momentum multiplies it. The others apply theirs to the weights.
 _DECAYS = {"muon": 0.05, "adam": 0.05, "sgd": 5e-4}
-_OWN_NETWORK_RATE, _PRETRAINED_RATE = 0.1, 0.7  # Shares of those rates.
+# Shares of those rates. A low one keeps what a user's network knows, but cannot make it robust.
+_OWN_NETWORK_RATE = 0.1
+_PRETRAINED_RATE = (0.4, 0.7)  # From keyfold's ImageNet weights: without an attack, and with one.
 # A photograph's random crop keeps this share of its area. Smaller photographs are shifted, as resampling blurs them.
 _LEAST_CROP, _CROPPED_SIDE = 0.35, 64
 _TONED_STEPS, _TONED_STEP = 2, 0.8  # On small images behind a tone curve, a second step gains half a point.
@@ -171,9 +173,7 @@ class Recipe(Spec):
         batch = min(count, self.batch_size or min(128, usual))
         enough = min(MOST_EPOCHS, math.ceil(_FEWEST_STEPS * self.passes / 4 / (count // batch)))
         epochs = self.epochs or max(self.passes, enough)
-        # A low rate keeps what a pretrained network knows, as a user's often is, but cannot make it robust.
-        gentle = (self.pretrained or not built_in) and not attacked
-        rate = _RATES[self.optimiser] * (_OWN_NETWORK_RATE if gentle else _PRETRAINED_RATE if self.pretrained else 1)
+        share = _PRETRAINED_RATE[attacked] if self.pretrained else 1 if built_in or attacked else _OWN_NETWORK_RATE
         crop = self.crop or (_LEAST_CROP if photographs and min(shape[1:]) >= _CROPPED_SIDE else 1.0)
         suited = not self.pretrained and all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
         tone = suited if self.layout.tone is None else self.layout.tone
@@ -197,7 +197,7 @@ class Recipe(Spec):
             examples=examples,
             batch_size=batch,
             epochs=epochs,
-            learning_rate=self.learning_rate or rate,
+            learning_rate=self.learning_rate or share * _RATES[self.optimiser],
             crop=crop,
             **{name: value for name, value in chosen.items() if getattr(self, name) is None},
         )
