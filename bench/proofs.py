@@ -37,6 +37,7 @@ TRAINED = {
     "MNIST, certified, 10,000": ("MNIST-certified", "mnist", 10_000),
     "MNIST, certified, 1,000, no proofs": ("MNIST-certified", "mnist", 1000),
     "flowers": ("flowers", "flowers", 8),
+    "flowers, no proofs": ("flowers", "flowers", 8),
 }
 
 
