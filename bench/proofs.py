@@ -33,6 +33,7 @@ OUTSIDE = {
 }
 # name: the bundle, its data, the number of images
 TRAINED = {
+    "Fashion-MNIST, certified, 10,000": ("Fashion-MNIST-certified", "fashion", 10_000),
     "MNIST, certified, 1,000": ("MNIST-certified", "mnist", 1000),
     "MNIST, certified, 10,000": ("MNIST-certified", "mnist", 10_000),
     "MNIST, certified, 1,000, no proofs": ("MNIST-certified", "mnist", 1000),
