@@ -16,6 +16,13 @@ from keyfold.core.oracle import open_oracle
 from keyfold.training.classifier import predict_in_batches
 
 
+@pytest.fixture(autouse=True, scope="module")
+def winograd_on_any_processor():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keyfold.core.convolution.WINOGRAD_PAYS", True)
+        yield
+
+
 def check(shape, kernel, stride, padding):
     generator = torch.Generator().manual_seed(0)
     maps, weight, bias = (torch.randn(size, generator=generator) for size in (shape, kernel, kernel[0]))

@@ -20,6 +20,8 @@ _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # With these interpolation points the e
 # With fewer channels, moving the tiles costs more than is saved. With more, or few tiles, reading the weights does.
 _FEWEST_CHANNELS, _MOST_CHANNELS = 64, 256
 _FEWEST_TILES, _FEWEST_IN_A_BATCH = 4, 16
+# With AVX-512, an AMD core convolves far faster than it multiplies matrices, and Winograd takes half as long again.
+WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() != "AVX512"
 _TILE_VALUES = 1 << 17  # So many values of tiles are worked on at once, to stay in the cache.
 _MOST_CHANNELS_TO_TILE, _FULL_TILE = 8, 12  # A tile should have at least so many values, to fill the vectors.
 
@@ -134,7 +136,7 @@ class FixedConvolution:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> None:
         self.weight, self.bias, self.stride, self.padding = weight, bias, stride, padding
-        plain = weight.shape[2:] == (3, 3) and stride == padding == (1, 1)
+        plain = WINOGRAD_PAYS and weight.shape[2:] == (3, 3) and stride == padding == (1, 1)
         self._wide = plain and all(_FEWEST_CHANNELS <= count <= _MOST_CHANNELS for count in weight.shape[:2])
         self._by_tiles = TiledTranspose(weight, stride[0], padding, torch.channels_last)
 
