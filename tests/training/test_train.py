@@ -237,6 +237,14 @@ def test_a_small_data_set_gets_more_epochs_and_smaller_batches():
     assert small.batch_size < large.batch_size
 
 
+def test_only_a_long_run_on_small_images_has_a_shorter_tail_and_fewer_distortions():
+    robust, grey = RECIPES["robust"], (1, 28, 28)
+    long, short = robust.settled(58_000, grey), robust.but(epochs=2).settled(58_000, grey)
+    photographs = robust.settled(58_000, (3, 32, 32))
+    assert 0 < long.examples.tail < short.examples.tail == photographs.examples.tail
+    assert 0 < long.distort < short.distort == photographs.distort
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("recipe", ["kda", "robust", "dat"])
 def test_training_on_a_gpu(small_data, tmp_path, recipe):

@@ -34,6 +34,8 @@ _TONED_STEPS, _TONED_STEP = 2, 0.8  # On small images behind a tone curve, a sec
 _TAIL = 1 / 12
 # The share of a batch that is distorted: usually, and with crops or a tone curve, which would else hide faint images.
 _DISTORTED = (1 / 8, 1 / 4)
+# Behind a tone curve both shares cost robust accuracy, and a run of so many images sees enough of each with less.
+_MANY_IMAGES, _SHORT_TAIL, _FEW_DISTORTED = 800_000, 1 / 32, 3 / 16
 _TONED_DECAY = 4  # A built-in network behind a tone curve does best with this many times the usual decay.
 # A small data set gets more epochs, until it has this many steps for every four `passes`.
 _FEWEST_STEPS, MOST_EPOCHS = 600, 60
@@ -177,18 +179,19 @@ class Recipe(Spec):
         crop = self.crop or (_LEAST_CROP if photographs and min(shape[1:]) >= _CROPPED_SIDE else 1.0)
         suited = not self.pretrained and all(tone_curve_suits(parse_threat(threat)) for threat in self.threats)
         tone = suited if self.layout.tone is None else self.layout.tone
+        sparing = tone and not photographs and epochs * count >= _MANY_IMAGES
         examples = self.examples
         if isinstance(examples, Adversarial):
             # A remembered perturbation can follow a shift or a flip, but no other change of geometry.
             warm = examples.warm and crop == 1 and self.transform is None
-            tail = _TAIL * tone if examples.tail is None else examples.tail
+            tail = (_SHORT_TAIL if sparing else _TAIL * tone) if examples.tail is None else examples.tail
             steps = examples.steps or (_TONED_STEPS if tone and built_in and not photographs else 1)
             step_size = examples.step_size or (_TONED_STEP if steps > 1 else 1.0 if warm else STEP_FROM_RANDOM)
             examples = examples.but(warm=warm, tail=tail, steps=steps, step_size=step_size)
         long = epochs > _EPOCHS_WITHOUT_OVERFITTING[self.distort != 0]
         chosen = {
             "weight_decay": _DECAYS[self.optimiser] * (_TONED_DECAY if tone and built_in else 1),
-            "distort": _DISTORTED[crop < 1 or tone],
+            "distort": _FEW_DISTORTED if sparing else _DISTORTED[crop < 1 or tone],
             "shift": usual_shift(shape) if crop == 1 and (long or photographs) else 0,
             "flip": False,
         }
@@ -222,7 +225,7 @@ RECIPES: dict[str, Recipe] = {
         Recipe(name="kda", layout=Layout.kda(3)),
         Recipe(name="dat", examples=Diverse()),
         Recipe(name="pgd", examples=Adversarial(steps=7, warm=False, step_size=0.25), passes=8),
-        Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=12, **_PLANNED),
+        Recipe(name="robust", layout=Layout(tone=None), examples=_FEW_STEPS, passes=16, **_PLANNED),
         Recipe(name="certified", layout=Layout(tone=None), examples=_BOUNDED, passes=20, **_FOR_PROOFS),
     )
 }
