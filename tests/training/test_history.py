@@ -1,13 +1,17 @@
 import csv
+import itertools
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import keyfold as kf
+from keyfold.support.checkpoints import Checkpoints
 from keyfold.training import loop, schedule
+from keyfold.training.planning import plan_training
 
 BRIEF = {"arch": "tiny", "threat": "linf:0.1", "seed": 0, "device": "cpu", "allow_chance": True}
 COMMAND = ("train", "data.npz", "--arch", "tiny", "--threat", "linf:0.1", "--seed", 0, "--allow-chance")
@@ -67,3 +71,13 @@ def test_minutes_settle_the_epochs_once_and_a_resumed_run_reports_every_epoch(fe
 def test_minutes_that_cannot_work_are_refused(few, changes, cause):
     with pytest.raises(kf.KeyfoldError, match=cause):
         kf.train(few, **BRIEF, **changes)
+
+
+def test_slow_first_steps_do_not_cost_a_long_run_its_epochs(few, monkeypatch):
+    durations = itertools.chain([0], [1.5] * 4, itertools.repeat(1))
+    clock = SimpleNamespace(perf_counter=itertools.accumulate(durations).__next__)
+    plan = plan_training(few, arch="tiny", batch_size=len(few.train) // 5)
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop, "_VALIDATION_COST", 0)
+    monkeypatch.setattr(schedule, "_LONGEST_RUN", 1000)
+    assert schedule.scheduled(plan, torch.device("cpu"), 50, Checkpoints()).recipe.epochs == 0.8 * 50 * 60 / 5

@@ -30,7 +30,7 @@ from keyfold.training.recipe import Recipe
 from keyfold.training.validation import BestWeights, attacked_count, copy_into, held_out_accuracy
 
 # The first step is slow and is not counted. Validating an image costs about five times as much as training on it.
-_TIMED_STEPS, _TIMED_SECONDS, _VALIDATION_COST = 4, 0.5, 5
+_TIMED_STEPS, _VALIDATION_COST = 4, 5
 # The check for overfitting a short attack waits for the end of an epoch, and for this many steps in a long run.
 _STEPS_BETWEEN_CHECKS, _FEWEST_CHECKS = 100, 8
 # Training runs at least this many times as long as writing its checkpoints takes.
@@ -62,14 +62,19 @@ def fit(name: str, part: nn.Module, objective: Objective, run: TrainingRun, seed
     return loop.history
 
 
-def seconds_per_epoch(part: nn.Module, objective: Objective, run: TrainingRun, device: torch.device) -> float:
-    """Time a few steps, which spoil the weights of `part`, and return how long an epoch takes with its validation."""
+def seconds_per_epoch(
+    part: nn.Module, objective: Objective, run: TrainingRun, device: torch.device, timing: float
+) -> float:
+    """Time steps for about `timing` seconds, and return how long an epoch takes with its validation.
+
+    The steps spoil the weights of `part`.
+    """
     with keeping_all_freed_memory(), torch.inference_mode(False), fork_rng(0, device), _only(part, objective.model):
         loop, times = _Loop("", part, objective, run, device), [time.perf_counter()]
         for loss in itertools.chain.from_iterable(loop.steps(loop.epochs - 1, 0) for _ in range(_TIMED_STEPS)):
             float(loss)  # This waits for a GPU.
             times.append(time.perf_counter())
-            if len(times) > _TIMED_STEPS and times[-1] - times[0] > _TIMED_SECONDS:
+            if len(times) > _TIMED_STEPS and times[-1] - times[0] > timing:
                 break
     step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times[1:]))
     return step * (loop.loader.steps + _VALIDATION_COST * loop.attacked / loop.loader.size)

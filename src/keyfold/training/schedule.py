@@ -7,11 +7,13 @@ from keyfold.support.checkpoints import Checkpoints
 from keyfold.support.images import shape_text
 from keyfold.support.progress import duration_text, note, notes_are_shown
 from keyfold.training.planning import Plan
-from keyfold.training.trainer import epoch_seconds
+from keyfold.training.trainer import BRIEF_TIMING, epoch_seconds
 
 # The epochs take this share of the time. The rest is for reading, checkpoints and the error of the estimate:
 # a long run has been a fifth slower than its first steps.
 _TRAINING_SHARE = 0.8
+# Steps are timed for this share of the time. With only a few, a moment of other work has cost a quarter of the epochs.
+_TIMING_SHARE = 0.005
 # Beyond this, more epochs only overfit.
 _LONGEST_RUN = 200
 
@@ -20,7 +22,7 @@ def scheduled(plan: Plan, device: torch.device, minutes: float | None, checkpoin
     """Return `plan` with as many epochs as fit into `minutes`. They are settled once, and kept in `checkpoints`."""
     if minutes is None and not notes_are_shown():
         return plan
-    seconds = epoch_seconds(plan, device)
+    seconds = epoch_seconds(plan, device, max(BRIEF_TIMING, _TIMING_SHARE * 60 * (minutes or 0)))
     if minutes is not None:
         fitting = max(1, min(_LONGEST_RUN, int(_TRAINING_SHARE * 60 * minutes / seconds)))
         saved = checkpoints.read("plan") or {"epochs": torch.tensor(fitting)}

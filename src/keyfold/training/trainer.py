@@ -25,11 +25,14 @@ from keyfold.training.planning import Plan
 from keyfold.training.provable import Provable
 from keyfold.training.recipe import Adversarial, Clean, Diverse
 
+BRIEF_TIMING = 0.5
+"""For how many seconds steps are timed, at least."""
+
 _FINE_RATE = 0.1
 
 
-def epoch_seconds(plan: Plan, device: torch.device) -> float:
-    """Estimate from a few timed steps how long the whole training takes for each epoch of its recipe."""
+def epoch_seconds(plan: Plan, device: torch.device, timing: float = BRIEF_TIMING) -> float:
+    """Estimate from `timing` seconds of steps how long the whole training takes for each epoch of its recipe."""
     data, recipe, shape = plan.data, plan.recipe, plan.data.preprocessing.shape
     run = TrainingRun(recipe, data.train, data.val, Checkpoints())
     with fork_rng(0, torch.device("cpu")):
@@ -38,7 +41,7 @@ def epoch_seconds(plan: Plan, device: torch.device) -> float:
     runs: float = len(recipe.layout.members)
     if isinstance(recipe.examples, Diverse):
         runs = runs * (1 + recipe.examples.further * (1 + recipe.examples.mix)) + len(recipe.examples.local)
-    return runs * seconds_per_epoch(model.members[0], _objective(model, shared, device), run, device)
+    return runs * seconds_per_epoch(model.members[0], _objective(model, shared, device), run, device, timing)
 
 
 def run_training(plan: Plan, key: Key | None, seed: int, device: torch.device, checkpoints: Checkpoints) -> Classifier:
