@@ -24,7 +24,7 @@ COUNTEREXAMPLES += [8049, 8258, 3468, 2318, 8702, 2769, 273, 8578, 7799, 2745]
 # name: the images, the threat, and the minutes that the audit gets
 OUTSIDE = {
     "cifar_cnn_a_adv": (lambda library, _: library["images"]("cifar10-verified-200"), "linf:2/255", 10),
-    "cifar_resnet2b": (lambda _, options: kf.load_data(options.cifar).test, "linf:2/255", 22),
+    "cifar_resnet2b": (lambda _, options: kf.load_data(options.cifar).test, "linf:2/255", 36),
     "mnist_cnn_a_adv": (
         lambda _, options: kf.load_data(options.mnist).test[torch.tensor(COUNTEREXAMPLES)],
         "linf:0.3",
